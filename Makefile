@@ -1,0 +1,46 @@
+# Every target makes the environment that it needs.
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Quarto from the system if it is there, or else from conda-forge.
+QUARTO_ENV := $(if $(shell command -v quarto),,.tools/bin/quarto)
+WITH_QUARTO := $(if $(QUARTO_ENV),micromamba run -p $(CURDIR)/.tools)
+
+.PHONY: demo test test-slow lab docs export
+
+demo: .venv/package
+	$(BIN)/echodiffusion demo --out runs/demo
+
+test: .venv/dev
+	$(BIN)/ruff check nbs tests setup.py
+	$(BIN)/mypy
+	$(BIN)/pytest
+
+test-slow: .venv/dev $(QUARTO_ENV)
+	$(WITH_QUARTO) $(BIN)/pytest -m slow
+
+lab: .venv/dev
+	$(BIN)/jupyter lab nbs
+
+docs: .venv/dev $(QUARTO_ENV)
+	$(WITH_QUARTO) $(BIN)/nbdev_docs
+
+export: .venv/dev $(QUARTO_ENV)
+	$(BIN)/nbdev_clean
+	$(BIN)/nbdev_export
+	$(WITH_QUARTO) $(BIN)/nbdev_readme
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/package: settings.ini setup.py | $(BIN)/python
+	$(BIN)/python -m pip install -e .
+	touch $@
+
+.venv/dev: settings.ini setup.py | $(BIN)/python
+	$(BIN)/python -m pip install -e ".[dev]"
+	touch $@ .venv/package
+
+.tools/bin/quarto:
+	@command -v micromamba >/dev/null || { echo "Install Quarto (quarto.org), or micromamba to fetch it."; exit 1; }
+	micromamba create -y -q -p $(CURDIR)/.tools -c conda-forge quarto

@@ -1,0 +1,49 @@
+project:
+  type: website
+
+format:
+  html:
+    theme: cosmo
+    css: styles.css
+    toc: true
+    code-overflow: scroll
+    html-math-method: mathml
+  commonmark: default
+
+website:
+  title: EchoDiffusion
+  navbar:
+    background: dark
+    search: true
+  page-navigation: true
+  sidebar:
+    style: floating
+    contents:
+      - index.ipynb
+      - section: Guides
+        contents:
+          - guides/hardware.ipynb
+          - guides/datasets.ipynb
+          - guides/results.ipynb
+          - guides/differences.ipynb
+          - guides/limits.ipynb
+          - guides/contributing.ipynb
+          - 38_api.ipynb
+      - section: Sound and pictures
+        contents: "0[1-3]_*.ipynb"
+      - section: The simulator
+        contents: "0[4-9]_*.ipynb"
+      - section: Data
+        contents: "1[0-4]_*.ipynb"
+      - section: Models
+        contents:
+          - auto: "1[5-9]_*.ipynb"
+          - auto: "2[0-4]_*.ipynb"
+      - section: Predicting and training
+        contents:
+          - auto: "2[5-9]_*.ipynb"
+          - auto: "3[0-2]_*.ipynb"
+      - section: Tools
+        contents: "3[3-7]_*.ipynb"
+
+metadata-files: [nbdev.yml]

@@ -1,0 +1,23 @@
+"""What several test files share."""
+
+import numpy as np
+import soundfile
+
+from echodiffusion.furnishing import random_room
+from echodiffusion.rigs import Rig, record
+from echodiffusion.rooms import render_depth, sample_poses
+
+
+def simulated(seed, rig=None):
+    "A recording (2, samples) that peaks at one half, and its depth."
+    rng = np.random.default_rng([seed, 77])
+    room = random_room(rng)
+    [pose] = sample_poses(room, 1, rng)
+    audio = record(room, pose, rig or Rig(), rng)
+    return audio / abs(audio).max() / 2, render_depth(room, pose).clip(0, 10)
+
+
+def write(path, audio, rate=44_100, subtype=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    soundfile.write(path, np.transpose(audio), rate, subtype)
+    return path

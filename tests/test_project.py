@@ -1,0 +1,56 @@
+"""The notebooks run, and the package is what they export."""
+
+import ast
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+ROOT = Path(__file__).parent.parent
+NOTEBOOKS = sorted([*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/guides/*.ipynb")])
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_each_notebook_runs_alone(path):
+    notebook = nbformat.read(path, 4)
+    assert path.stat().st_size < 1e6
+    notebook.cells = [cell for cell in notebook.cells if cell.cell_type == "code" and "#| eval: false" not in cell.source]
+    if notebook.cells:
+        NotebookClient(notebook, timeout=400, resources={"metadata": {"path": path.parent}}).execute()
+
+
+def test_exports_are_current(tmp_path):
+    shutil.copytree(ROOT / "nbs", tmp_path / "nbs")
+    for name in ("settings.ini", "pyproject.toml"):
+        shutil.copy(ROOT / name, tmp_path)
+    subprocess.run([Path(sys.executable).with_name("nbdev_export")], cwd=tmp_path, check=True)
+    fresh, committed = ({file.name: file.read_text() for file in root.glob("echodiffusion/*.py")} for root in (tmp_path, ROOT))
+    assert [name for name in fresh | committed if fresh.get(name) != committed.get(name)] == [], "run `make export`"
+
+
+def test_a_module_imports_only_earlier_chapters():
+    order = [match[1] for path in NOTEBOOKS if (match := re.search(r"#\| default_exp (\w+)", path.read_text()))]
+    for place, module in enumerate(order):
+        for node in ast.walk(ast.parse((ROOT / "echodiffusion" / f"{module}.py").read_text())):
+            if isinstance(node, ast.ImportFrom) and (node.level or node.module.startswith("echodiffusion")):
+                name = (node.module or "").removeprefix("echodiffusion").lstrip(".") or node.names[0].name
+                assert name in order[:place], f"{module} imports {name}"
+
+
+@pytest.mark.parametrize(
+    ("code", "absent"),
+    [
+        ("e.EchoDepthPipeline.from_pretrained()('data/example.wav')", "numba diffusers transformers accelerate echodiffusion.store"),
+        ("e.simulate_dataset, e.load_dataset", "torch"),
+        ("import echodiffusion.cli", "numpy"),
+    ],
+)
+def test_nobody_pays_for_imports_that_they_do_not_use(code, absent):
+    script = f"import sys, echodiffusion as e; {code}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
+    assert "echodiffusion" in loaded and not set(absent.split()) & set(loaded)

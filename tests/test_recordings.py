@@ -1,0 +1,217 @@
+"""Recordings as people make them, through the shipped model."""
+
+import librosa
+import numpy as np
+import pytest
+import soundfile
+import torch
+from helpers import simulated, write
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import signal
+
+from echodiffusion import EchoDepthPipeline, InputError
+from echodiffusion.audio import RATE, chirp, find_onset
+from echodiffusion.evaluation import image_metrics
+from echodiffusion.recordings import chirp_train, find_reflections, load_echo, read_audio
+from echodiffusion.rigs import Rig, random_head, random_rig, record
+from echodiffusion.rooms import Pose, shoebox
+from echodiffusion.spectrograms import normalise, spectrogram
+
+
+@pytest.fixture(scope="module")
+def pipe():
+    return EchoDepthPipeline.from_pretrained()
+
+
+@pytest.fixture(scope="module")
+def hundred():
+    audio, depth = zip(*map(simulated, range(100)))
+    return audio, np.array(depth)
+
+
+def after_noise(audio):
+    rng = np.random.default_rng(0)
+    quiet = rng.normal(size=(2, 13_230)) * audio[:, :40].std()
+    quiet[:, 6000:6012] += 0.9 * np.hanning(12) * rng.choice([-1, 1], 12)
+    return np.concatenate([quiet, audio], 1)
+
+
+def at_rate(audio, rate):
+    return signal.resample_poly(audio, rate // 300, 147, axis=1, window=signal.firwin(64 * rate // 300 + 1, 300 / rate, window=("kaiser", 8)))
+
+
+FORMS = {
+    "16-bit": lambda f, x: write(f / "a.wav", x, subtype="PCM_16"),
+    "24-bit": lambda f, x: write(f / "a.wav", x, subtype="PCM_24"),
+    "float": lambda f, x: write(f / "a.wav", x, subtype="DOUBLE"),
+    "flac": lambda f, x: write(f / "a.flac", x),
+    "48 kHz": lambda f, x: write(f / "a.wav", at_rate(x, 48_000), 48_000),
+    "96 kHz": lambda f, x: write(f / "a.wav", at_rate(x, 96_000), 96_000),
+    "quieter": lambda f, x: write(f / "a.wav", x / 10),
+    "offset": lambda f, x: write(f / "a.wav", x + [[0.1], [-0.05]]),
+    "noise and a click first": lambda f, x: write(f / "a.wav", after_noise(x)),
+}
+
+
+def change(pipe, folder, form, audio):
+    clean = pipe(write(folder / "clean.wav", audio, subtype="FLOAT")).depth
+    return np.mean(abs(pipe(FORMS[form](folder, audio)).depth - clean) / clean)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_form_of_a_file_does_not_change_depth(pipe, hundred, tmp_path, form, record_property):
+    mean = np.mean([change(pipe, tmp_path, form, audio) for audio in hundred[0]])
+    record_property("change", mean)
+    assert mean < 0.03
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_nor_on_the_real_recording(pipe, shared, tmp_path, form, record_property):
+    moved = change(pipe, tmp_path, form, read_audio(shared / "batvision_v2" / "audio_47.wav")[0])
+    record_property("change", moved)
+    assert moved < 0.03
+
+
+@pytest.mark.parametrize("suffix", ["mp3", "ogg"])
+def test_lossy_files_cost_at_most_a_quarter(pipe, hundred, tmp_path, suffix, record_property):
+    audio, depth = hundred
+    lossy = pipe([write(tmp_path / f"{i}.{suffix}", x) for i, x in enumerate(audio)]).depth
+    ratio = image_metrics(lossy, depth)[:, 0].mean() / image_metrics(pipe(list(audio), RATE).depth, depth)[:, 0].mean()
+    record_property("ratio", ratio)
+    assert ratio < 1.25
+
+
+def test_the_real_direct_sound_is_not_the_louder_reflection(pipe, shared):
+    out = pipe(shared / "batvision_v2" / "audio_47.wav")
+    assert abs(out.onset - 285) <= 5 and out.depth.shape == (128, 128) and out.depth.min() > 0
+
+
+@given(st.integers(0, 10_000), st.integers(0, 20_000), st.floats(-60, 60))
+def test_the_onset_follows_any_delay_at_any_level(seed, delay, decibels):
+    audio = simulated(seed)[0]
+    moved = np.pad(audio, ((0, 0), (delay, 500))) * 10 ** (decibels / 20)
+    assert abs(find_onset(moved) - delay - find_onset(audio)) <= 1
+
+
+def test_no_rig_that_we_train_on_is_refused_or_mistimed():
+    rng, late = np.random.default_rng(0), []
+    for seed in range(200):
+        rig = random_rig(random_head(rng), rng)
+        late.append(load_echo(simulated(seed, rig)[0], RATE).onset / RATE - rig.latency)
+    assert np.mean(abs(np.array(late) - 0.0007) < 0.001) > 0.97
+
+
+def test_training_and_prediction_cut_alike(pipe, rooms):
+    echoes = rooms["train"][:64].echo
+    direct = pipe.predict(echoes)
+    assert np.mean(abs(pipe(echoes, RATE).depth - direct) / direct) < 0.01
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [np.transpose, torch.tensor, lambda x: torch.tensor(x.T, requires_grad=True), np.float64, lambda x: x * 1e-9,
+     lambda x: (x * 2**15).astype(np.int16), lambda x: torch.tensor(x.T * 2**31).int(), lambda x: (x * 2**15 + 2**15).astype(np.uint16)],
+)
+def test_arrays_of_any_kind(pipe, convert):
+    audio = simulated(1)[0]
+    given_array, before = convert(audio), audio.copy()
+    np.testing.assert_allclose(pipe(given_array, sampling_rate=RATE).depth, pipe(audio, RATE).depth, rtol=0.01)
+    np.testing.assert_array_equal(audio, before)
+
+
+NOISE, TIME = np.random.default_rng(0).normal(0, 0.1, (2, RATE)), np.arange(RATE) / RATE
+BAD = {
+    "mono": (lambda x: x[0], "mono"),
+    "copied": (lambda x: x[[0, 0]], "copies"),
+    "panned": (lambda x: x[[0, 0]] * [[1], [0.5]], "copies"),
+    "dead": (lambda x: x * [[1], [0]], "right channel is silent"),
+    "silent": (lambda x: x * 0, "silent"),
+    "clipped": (lambda x: (x * 8).clip(-1, 1), "clipped"),
+    "clipped, then turned down": (lambda x: (x * 20).clip(-1, 1) / 4, "clipped"),
+    "four channels": (lambda x: np.concatenate([x, x]), "4 channels"),
+    "short": (lambda x: x[:, :1000], "too short"),
+    "ends early": (lambda x: np.pad(x[:, :900], ((0, 0), (9000, 0))), "too short"),
+    "nan": (lambda x: np.where(np.arange(x.shape[1]) == 500, np.nan, x), "NaN"),
+    "noise": (lambda x: NOISE, "no chirp"),
+    "hum": (lambda x: np.sin(2 * np.pi * 440 * TIME) / 2 + NOISE / 100, "no chirp"),
+    "click": (lambda x: NOISE / 100 + (TIME == 0.5), "no chirp"),
+    "clap": (lambda x: NOISE * (0.01 + (TIME > 0.5) * np.exp(-abs(TIME - 0.5) * 80)), "no chirp"),
+    "long": (lambda x: np.zeros((2, 301 * RATE), np.float32), "limit is 300 s"),
+}
+
+
+@pytest.mark.parametrize("case", BAD)
+def test_a_bad_recording_names_its_cause(pipe, tmp_path, case):
+    spoil, cause = BAD[case]
+    with pytest.raises(InputError, match=f"bad.wav: .*{cause}"):
+        pipe(write(tmp_path / "bad.wav", spoil(simulated(2)[0]), subtype="FLOAT"))
+
+
+@pytest.mark.parametrize(("rate", "cause"), [(16_000, "too low"), (22_050, "too low"), (None, "sampling_rate")])
+def test_a_bad_rate(pipe, rate, cause):
+    with pytest.raises(InputError, match=cause):
+        pipe(simulated(2)[0], rate)
+
+
+def test_choosing_channels(pipe):
+    audio = simulated(3)[0]
+    four = np.stack([0 * audio[0], audio[1], 0 * audio[0], audio[0]])
+    np.testing.assert_array_equal(pipe(four, RATE, channels=(3, 1)).depth, pipe(audio, RATE).depth)
+
+
+def test_one_bad_file_does_not_lose_the_rest(pipe, tmp_path):
+    good = write(tmp_path / "good.wav", simulated(4)[0])
+    with pytest.warns(UserWarning, match="no such file"):
+        out = pipe([good, tmp_path / "gone.wav", good])
+    assert list(out.errors) == [1] and np.isnan(out.depth[1]).all()
+    np.testing.assert_allclose(out.depth[2], pipe(good).depth, rtol=1e-4)
+
+
+def played(poses, noise, drift=1.0):
+    "The chirp train as heard at each pose in turn, by a recorder whose clock runs `drift` times as fast."
+    rng, train = np.random.default_rng(0), np.zeros((2, (len(poses) + 1) * 22_182))
+    for k, pose in enumerate(poses):
+        rig = Rig(snr_db=200, latency=0.002 + k * 22_182 * (drift - 1) / RATE)
+        heard = record(shoebox(5, 4), pose, rig, np.random.default_rng(1))
+        train[:, 22_050 + k * 22_182 :][:, : heard.shape[1]] = heard
+    return train + rng.normal(0, noise, train.shape)
+
+
+def test_a_train_of_chirps_is_averaged():
+    assert np.count_nonzero(abs(signal.correlate(chirp_train(), chirp())) > 0.45 * np.square(chirp()).sum()) == 8
+    clean, one, many = (load_echo(played([Pose(2, 1.5)] * n, noise, 1.00002), RATE) for n, noise in ((1, 0), (1, 0.1), (8, 0.1)))
+    assert (one.chirps, many.chirps) == (1, 8)
+    assert many.echo[:, 2000:].std() < 0.85 * one.echo[:, 2000:].std()
+    assert abs(np.fft.rfft(many.echo[0, :200])).sum() / many.echo[0, :200].std() == pytest.approx(
+        abs(np.fft.rfft(clean.echo[0, :200])).sum() / clean.echo[0, :200].std(), rel=0.03
+    )  # no treble is lost to misalignment
+
+
+def test_chirps_from_another_place_are_left_out_aloud():
+    with pytest.warns(UserWarning, match="left out 2 of 6"):
+        assert load_echo(played([Pose(3.5, 2.5, heading=60)] * 2 + [Pose(2, 1.5)] * 4, 0.01), RATE).chirps == 4
+
+
+@pytest.mark.parametrize(("heading", "side"), [(0, 1), (180, -1)])
+def test_the_strongest_reflection_is_the_near_wall_on_its_side(heading, side):
+    audio = record(shoebox(9, 8, 5), Pose(4.5, 7.1, 2.5, heading), Rig(), np.random.default_rng(0))
+    first = find_reflections(load_echo(audio, RATE).echo)[0]
+    assert first.distance == pytest.approx(0.9, abs=0.16) and side * first.left > 5
+
+
+@pytest.mark.parametrize(("samples", "window", "frames"), [(2646, 64, 166), (960, 32, 121)])
+def test_the_spectrogram_equals_librosas(samples, window, frames):
+    echo = np.random.default_rng(0).normal(size=(3, 2, samples)).astype(np.float32)
+    level = normalise(torch.tensor(echo))
+    expected = abs(librosa.stft(0.1 * echo / np.sqrt(np.mean(echo**2, (1, 2), keepdims=True)), n_fft=512, win_length=window, hop_length=window // 4))
+    assert expected.shape == (3, 2, 257, frames)
+    np.testing.assert_allclose(spectrogram(level, window), expected, atol=1e-5)
+    assert spectrogram(level, window, (128, 128)).shape == (3, 2, 128, 128)
+
+
+def test_a_long_file_is_refused_before_it_is_decoded(tmp_path, monkeypatch):
+    path = write(tmp_path / "long.flac", np.zeros((2, 8000 * 400), np.int16), 8000)
+    monkeypatch.setattr(soundfile.SoundFile, "read", None)
+    with pytest.raises(InputError, match="too long"):
+        load_echo(path)

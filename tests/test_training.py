@@ -1,0 +1,181 @@
+"""Budgets, best weights, and runs that are stopped in every way."""
+
+import csv
+import errno
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import trees
+from safetensors.torch import load_file
+
+from echodiffusion import EchoDepthPipeline, InputError, evaluate, load_dataset, paper, steps, train, training
+from echodiffusion.checkpoints import read_run
+from echodiffusion.reproduce import reproduce, summarise
+
+CPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def small():
+    return EchoDepthPipeline.from_preset("tof", device="cpu", width=32, blocks=1, steps=1)
+
+
+def same_weights(a, b):
+    a, b = (load_file(folder / "model.safetensors") for folder in (a, b))
+    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def at_step(monkeypatch, step, action):
+    original = training.batch_rows
+    monkeypatch.setattr(training, "batch_rows", lambda *a: (a[-1] == step and action(), original(*a))[1])
+
+
+def test_the_best_weights_are_kept_not_the_last(rooms, tmp_path, monkeypatch):
+    pipe = small()
+    at_step(monkeypatch, 5, lambda: pipe.model.decoder[-2].bias.data.add_(1))
+    run = train(pipe, rooms, tmp_path, epochs=3, tensorboard=True)
+    rows = list(csv.DictReader((tmp_path / "history.csv").read_text().splitlines()))
+    assert [float(row["epoch"]) for row in rows] == [1, 2, 3] and float(rows[-1]["rmse"]) > 1.5 * run.best
+    for model in pipe, EchoDepthPipeline.from_pretrained(tmp_path):
+        assert evaluate(model, rooms["val"])["rmse"] == pytest.approx(run.best, rel=1e-4)
+    assert any((tmp_path / "tensorboard").iterdir())
+
+
+def test_a_budget_in_minutes(rooms, monkeypatch):
+    ticks = iter(range(10_000))
+    monkeypatch.setattr(training, "time", type("Clock", (), {"monotonic": lambda: next(ticks)}))
+    run = train(small(), rooms, minutes=0.25)
+    assert (run.step, len(run.history)) == (15, 5)
+
+
+def test_wav2vec_runs_once_for_each_sample(tmp_path, monkeypatch):
+    trees.plain(tmp_path)
+    heard, listen = [], paper.listen
+    monkeypatch.setattr(paper, "listen", lambda model, echo: heard.append(len(echo)) or listen(model, echo))
+    for _ in range(2):
+        train(EchoDepthPipeline.from_preset("paper-small"), load_dataset(tmp_path), epochs=2)
+    assert sum(heard) == 8 + 4
+
+
+def test_an_earlier_run_is_safe(tiny, tmp_path):
+    train(small(), tiny, tmp_path, epochs=1)
+    before = (tmp_path / "model.safetensors").read_bytes()
+    with pytest.raises(InputError, match="earlier run"):
+        train(small(), tiny, tmp_path, epochs=1)
+    with pytest.raises(InputError, match="epochs = 1, not 2"):
+        train(small(), tiny, tmp_path, epochs=2, resume=True)
+    train(small(), tiny, tmp_path, epochs=1, resume=True)
+    assert (tmp_path / "model.safetensors").read_bytes() == before
+    train(small(), tiny, tmp_path, epochs=2, overwrite=True)
+    assert (tmp_path / "model.safetensors").read_bytes() != before
+
+
+@pytest.mark.parametrize("make", [small, lambda: EchoDepthPipeline.from_preset("paper-small", device="cpu")], ids=["tof", "paper-small"])
+def test_ctrl_c_saves_and_the_run_resumes_exactly(rooms, tmp_path, monkeypatch, make):
+    train(make(), rooms, tmp_path / "whole", epochs=2, batch_size=32)
+    at_step(monkeypatch, 5, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt, match="--resume"):
+        train(make(), rooms, tmp_path / "stopped", epochs=2, batch_size=32)
+    assert read_run(tmp_path / "stopped")[0].step == 6
+    train(make(), rooms, tmp_path / "stopped", epochs=2, batch_size=32, resume=True)
+    assert same_weights(tmp_path / "whole", tmp_path / "stopped")
+
+
+def command(rooms, out, *launcher):
+    words = f"-m echodiffusion.cli train {rooms.folder} --out {out} --set width=32 --set blocks=1 --set steps=1 --resume"
+    return [sys.executable, *launcher, *words.split()]
+
+
+@pytest.mark.slow
+def test_killed_at_random_it_reaches_the_very_same_weights(rooms, tmp_path):
+    subprocess.run([*command(rooms, tmp_path / "whole"), "--epochs", "60"], check=True, env=CPU)
+    rng, out = random.Random(0), tmp_path / "killed"
+    for attempt in range(4):
+        for stale in out.glob(".partial-*"):
+            stale.unlink()
+        child = subprocess.Popen([*command(rooms, out), "--epochs", "60"], env=CPU)
+        while not (out / ".partial-checkpoint.safetensors").exists():
+            assert child.poll() is None
+        time.sleep(rng.uniform(0.2, 1) * (attempt % 2 == 0))  # every other time, in the middle of saving
+        child.kill()
+        child.wait()
+    assert 0 < read_run(out)[0].step < 120
+    subprocess.run([*command(rooms, out), "--epochs", "60"], check=True, env=CPU)
+    assert same_weights(tmp_path / "whole", out)
+
+
+def test_a_nan_loss_leaves_the_last_good_checkpoint(rooms, tmp_path, monkeypatch):
+    pipe = small()
+    at_step(monkeypatch, 3, lambda: pipe.model.queries.data.fill_(float("nan")))
+    with pytest.raises(InputError, match="NaN"):
+        train(pipe, rooms, tmp_path, epochs=3)
+    assert read_run(tmp_path)[0].step == 2
+    assert all(tensor.isfinite().all() for tensor in load_file(tmp_path / "checkpoint.safetensors").values())
+
+
+def test_a_full_disk_leaves_the_last_good_checkpoint(rooms, tmp_path, monkeypatch):
+    def full(path, data):
+        path.write_text("half")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    at_step(monkeypatch, 3, lambda: monkeypatch.setattr(Path, "write_bytes", full))
+    with pytest.raises(OSError, match="No space"):
+        train(small(), rooms, tmp_path, epochs=3)
+    monkeypatch.undo()
+    assert read_run(tmp_path)[0].step == 2 and not list(tmp_path.glob(".partial*"))
+    assert train(small(), rooms, tmp_path, epochs=3, resume=True).step == 6
+
+
+@pytest.mark.slow
+def test_two_processes_train_and_agree_with_one_on_the_metrics(rooms, tmp_path):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    subprocess.run([*command(rooms, tmp_path, *launcher), "--epochs", "2"], check=True, env=CPU, timeout=300)
+    assert read_run(tmp_path)[0].samples == 2 * len(rooms["train"])
+    words = f"-m echodiffusion.cli evaluate {tmp_path} --data {rooms.folder} --split train --json".split()
+    two = json.loads(subprocess.check_output([sys.executable, *launcher, *words], env=CPU, timeout=300))
+    one = evaluate(EchoDepthPipeline.from_pretrained(tmp_path, "cpu"), rooms["train"])
+    assert two["samples"] == len(rooms["train"]) and two["scores"][str(tmp_path)] == pytest.approx(one.metrics, abs=1e-5)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def test_fine_tuning_keeps_the_models_ears_and_takes_the_datas_range(tmp_path):
+    trees.batvision_v2(tmp_path)
+    pipe, data = EchoDepthPipeline.from_pretrained(), load_dataset(tmp_path)
+    before = evaluate(pipe, data["train"])["rmse"]
+    train(pipe, data, epochs=1, lr=1e-5)
+    assert (pipe.settings.window, pipe.settings.max_depth) == (2646, 30) and "simulated rooms, then BatVision" in repr(pipe)
+    assert evaluate(pipe, data["train"])["rmse"] == pytest.approx(before, rel=0.1)  # it did not start afresh
+
+
+def test_muon_matches_pytorchs_on_a_matrix():
+    ours, theirs = (torch.nn.Parameter(torch.zeros(24, 40)) for _ in range(2))
+    optimizers = steps.Muon([ours], 0.01, 0.1), torch.optim.Muon([theirs], 0.01, 0.1, 0.9, adjust_lr_fn="match_rms_adamw")
+    for gradient in torch.randn(3, 24, 40, generator=torch.Generator().manual_seed(0)):
+        for weight, optimizer in zip((ours, theirs), optimizers):
+            weight.grad = gradient.clone()
+            optimizer.step()
+    assert (ours - theirs).norm() < 0.05 * theirs.norm()
+
+
+@pytest.mark.filterwarnings("ignore:.*published scenes")
+def test_table_one_by_the_published_recipes_on_a_visualechoes_tree(tmp_path, capsys):
+    trees.visualechoes(tmp_path / "replica")
+    data, options = load_dataset(tmp_path / "replica"), {"recipe": "published", "epochs": 1, "seeds": 1}
+    reproduce(data, tmp_path / "out", only=["echonet"], **options)
+    results = reproduce(data, tmp_path / "out", only=["echonet", "batnet", "paper", "tof"], **options)
+    assert "3 runs to go: about" in capsys.readouterr().out and len(summarise(results).splitlines()) == 7
+    assert json.loads((tmp_path / "out/paper-0/config.json").read_text())["config"]["noise"] is False
+    with pytest.raises(InputError, match="recipe = published"):
+        reproduce(data, tmp_path / "out", epochs=1)
