@@ -55,7 +55,11 @@ def test_the_published_recipe_hears_the_raw_start_of_every_training_scene(tmp_pa
     written = trees.visualechoes(tmp_path)
     data = load_dataset(tmp_path)
     np.testing.assert_allclose(data["test"].uncut()[0].echo, written["test"][0][0][:, :2646], atol=1e-4)
-    run = train(EchoDepthPipeline.from_preset("echonet"), data, epochs=1, recipe="published")
+    pipe, heard = EchoDepthPipeline.from_preset("echonet"), []
+    run = train(pipe, data, epochs=1, recipe="published")
+    pipe.model.register_forward_pre_hook(lambda _, inputs: heard.append(inputs[0][0].cpu().numpy()))
+    pipe(np.pad(written["test"][0][0], ((0, 0), (5000, 0))) / 10, 44_100)  # a later, quieter take of the same echo
+    np.testing.assert_allclose(heard[0], data["test"].uncut()[0].echo, atol=0.02)
     assert run.samples == len(data["train"]) + len(data["val"]) and run.plan["lr"] == 1e-4
 
 

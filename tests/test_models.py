@@ -50,7 +50,8 @@ def test_the_papers_shapes_and_its_condition(rooms):
     assert z.shape[1:] == (128, 32, 32) and model.condition(echo).shape[1:] == (2, 768)
     assert [m.shape[1:] for m in maps] == [(32, 32, 32), (64, 16, 16), (128, 8, 8), (128, 4, 4)]
     assert model.regressor.decoder(model.gather(maps)).shape[1:] == (64, 32, 32)
-    assert torch.equal(model(echo, features), model(echo)) and not torch.equal(model(echo, features.flip(0)), model(echo))
+    assert torch.equal(model(echo, features), model(echo))
+    assert  not torch.equal(model(echo, features.flip(0)), model(echo))
 
 
 @given(st.integers(0, 999))

@@ -83,9 +83,9 @@ def test_ctrl_c_saves_and_the_run_resumes_exactly(rooms, tmp_path, monkeypatch, 
     train(make(), rooms, tmp_path / "whole", epochs=2, batch_size=32)
     at_step(monkeypatch, 5, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt, match="--resume"):
-        train(make(), rooms, tmp_path / "stopped", epochs=2, batch_size=32)
+        train(pipe := make(), rooms, tmp_path / "stopped", epochs=2, batch_size=32)
     assert read_run(tmp_path / "stopped")[0].step == 6
-    train(make(), rooms, tmp_path / "stopped", epochs=2, batch_size=32, resume=True)
+    train(pipe, rooms, tmp_path / "stopped", epochs=2, batch_size=32, resume=True)  # as a notebook's cell would
     assert same_weights(tmp_path / "whole", tmp_path / "stopped")
 
 

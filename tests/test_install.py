@@ -1,0 +1,72 @@
+"""The project outside its checkout, and the commands in its documents."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import nbformat
+import pytest
+import trees
+import trimesh
+
+from echodiffusion.cli import main
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_demo_runs_from_an_install(tmp_path, source):
+    venv.create(tmp_path / "env", with_pip=True)
+    wanted = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        subprocess.run(["git", "clone", "-q", ROOT, tmp_path / "clone"], check=True)
+        subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, tmp_path / "clone"], check=True)
+        shutil.rmtree(tmp_path / "clone")
+        [wanted] = tmp_path.glob("*.whl")
+    subprocess.run([tmp_path / "env/bin/pip", "install", "-q", "--no-deps", wanted], check=True)
+    [packages] = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))  # the dependencies are gigabytes
+
+    def run(*words):
+        return subprocess.check_output([tmp_path / "env/bin" / words[0], *words[1:]], cwd=tmp_path, text=True)
+
+    assert str(packages) in run("python", "-c", "import echodiffusion; print(echodiffusion.__file__)")
+    assert "mean depth map" in run("echodiffusion", "demo", "--samples", "100", "--minutes", "0.1")
+    assert all((tmp_path / "runs/demo" / name).exists() for name in ("depth.png", "tof/config.json", "paper-small/config.json"))
+    assert "trained on simulated rooms" in run("echodiffusion", "predict", ROOT / "data/example.wav")
+
+
+def blocks(page, language):
+    text = "\n".join(cell.source for cell in nbformat.read(ROOT / "nbs" / f"{page}.ipynb", 4).cells)
+    return re.findall(rf"```{language}\n(.*?)```", text, re.S)
+
+
+def shrunk(text):
+    "A document's commands with their budgets cut to seconds."
+    text = re.sub(r"(samples[ =])[\d_]{4,}", r"\g<1>40", text)
+    return re.sub(r"(minutes[ =])\d+", r"\g<1>0.02", re.sub(r"(epochs[ =])\d+", r"\g<1>1", text))
+
+
+@pytest.mark.parametrize("page", ["index", "guides/hardware", "guides/datasets"])
+def test_the_documented_commands_run(page, tmp_path, monkeypatch, request):
+    monkeypatch.chdir(tmp_path)
+    Path("data").mkdir()
+    for name in ("data/example.wav", "take.wav"):
+        shutil.copy(ROOT / "data/example.wav", name)
+    trees.plain(tmp_path / "mine")
+    trees.visualechoes(tmp_path / "data/replica")  # so that `fetch` finds nothing left to download
+    trimesh.creation.box((5, 2.6, 4)).export("scan.glb")
+    lines = [line for block in blocks(page, "bash") for line in shrunk(block).splitlines() if line.startswith("echodiffusion")]
+    assert lines
+    for line in lines:
+        if "head.sofa" in line:
+            shutil.copy(request.getfixturevalue("shared") / "hrtf/MIT_KEMAR_normal_pinna.sofa", "head.sofa")
+        assert main(shlex.split(line, comments=True)[1:]) == 0, line
+    shutil.rmtree("runs", ignore_errors=True)
+    exec("\n".join(map(shrunk, blocks(page, "python"))), {})
