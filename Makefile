@@ -6,6 +6,8 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 QUARTO_ENV := $(if $(shell command -v quarto),,.tools/bin/quarto)
 WITH_QUARTO := $(if $(QUARTO_ENV),micromamba run -p $(CURDIR)/.tools)
 
+GIT_URL := $(shell sed -n 's/^git_url *= *//p' settings.ini)
+
 .PHONY: demo test test-slow lab docs export
 
 demo: .venv/package
@@ -26,6 +28,7 @@ docs: .venv/dev $(QUARTO_ENV)
 	$(WITH_QUARTO) $(BIN)/nbdev_docs
 
 export: .venv/dev $(QUARTO_ENV)
+	perl -pi -e 's{git_url = \\".*?\\"}{git_url = \\"$(subst @,\@,$(GIT_URL))\\"}' nbs/*.ipynb
 	$(BIN)/nbdev_clean
 	$(BIN)/nbdev_export
 	$(WITH_QUARTO) $(BIN)/nbdev_readme

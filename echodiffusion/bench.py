@@ -53,10 +53,10 @@ def _resident() -> float:
             total += process.memory_info().rss
     return total / 1e9
 
-# %% ../nbs/34_bench.ipynb #cf3dade2
+# %% ../nbs/34_bench.ipynb #2d8066cd
 def measure(name: str, job: Callable[[], Any], count: float = 1, seconds: float = 3.0) -> Timing:
     "The median rate of `job`, which does `count` things. It is repeated for `seconds`, and its first run is a warm-up."
-    done, peaks, times = threading.Event(), [_resident()], []
+    done, peaks, times = threading.Event(), [_resident()], list[float]()
 
     def watch() -> None:
         while not done.wait(0.25):

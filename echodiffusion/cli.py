@@ -12,7 +12,7 @@ from argparse import SUPPRESS, ArgumentParser
 from collections.abc import Sequence
 from typing import Any
 
-# %% ../nbs/37_cli.ipynb #40c040cd
+# %% ../nbs/37_cli.ipynb #c317e2c4
 _SHARED: dict[str, dict[str, Any]] = {
     "--seed": {"type": int, "help": "default 0"},
     "--overwrite": {"action": "store_true", "help": "replace what is there"},
@@ -26,7 +26,7 @@ _SHARED: dict[str, dict[str, Any]] = {
 
 
 def _command(commands: Any, name: str, summary: str, *shared: str) -> Any:
-    "Add a command, and give its `add_argument`. An option that is left out keeps the default of the function behind it."
+    "Add a command, and give its `add_argument`. An option that is left out keeps its function's default."
     parser = commands.add_parser(name, help=summary, description=summary, argument_default=SUPPRESS)
     for option in shared:
         parser.add_argument(option, **_SHARED[option])

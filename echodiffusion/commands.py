@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['predict', 'train', 'evaluate', 'demo', 'simulate', 'fetch', 'chirp', 'inspect', 'export', 'reproduce', 'bench']
 
-# %% ../nbs/36_commands.ipynb #0353d5ae
+# %% ../nbs/36_commands.ipynb #c221e621
 import json
 import os
-import re
 import sys
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -92,7 +92,7 @@ def predict(
     print(f"model: {pipe}")
     return int(failed)
 
-# %% ../nbs/36_commands.ipynb #21b74bcb
+# %% ../nbs/36_commands.ipynb #357e330e
 def train(
     data: str,
     preset: str | None = None,
@@ -112,7 +112,9 @@ def train(
 
     dataset, config = load_dataset(data, depth_unit, channels), {}
     for name, _, value in (setting.partition("=") for setting in settings):
-        config[name] = json.loads(value) if re.fullmatch(r"[-\d.e]+|true|false|null|\[.*\]", value) else value
+        config[name] = value
+        with suppress(ValueError):  # a bare word stays text
+            config[name] = json.loads(value)
     if init is None:
         pipe = EchoDepthPipeline.from_preset(preset or "tof", options.get("seed", 0), device, **config)
     else:

@@ -132,9 +132,9 @@ class Evaluation:
         "Truth, prediction and error for `count` evenly spaced samples."
         return plot_examples({self.pipe.preset: self.pipe}, self.split, count)
 
-# %% ../nbs/28_evaluation.ipynb #893d23a3
+# %% ../nbs/28_evaluation.ipynb #29e7a9e8
 def evaluate(pipe: EchoDepthPipeline, data: Split | Dataset) -> Evaluation:
-    "Score `pipe` on a split (of a whole dataset, the test split), beside the mean map of that dataset's training split."
+    "Score `pipe` on a split (of a whole dataset, the test split), beside the training split's mean map."
     split = _as_trained(pipe, data["test"] if isinstance(data, Dataset) else data)
     if processes().num_processes > 1:
         pipe.to(processes().device)

@@ -19,9 +19,9 @@ from .audio import chirp
 from .pipeline import EchoDepthPipeline
 from .settings import InputError, PathLike, replacing
 
-# %% ../nbs/33_export.ipynb #45385ffb
+# %% ../nbs/33_export.ipynb #508a5bc4
 def export_onnx(pipe: EchoDepthPipeline, path: PathLike) -> float:
-    "Write a tof model as ONNX, from `echo` (1, 2, window) to `depth` (1, 128, 128). Gives its gap to PyTorch in metres."
+    "Write a tof model as ONNX, from `echo` (1, 2, window) to `depth` (1, 128, 128). Gives its error in metres."
     if pipe.preset != "tof":
         raise InputError(f"only tof models can be exported, and this one is {pipe.preset}")
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):

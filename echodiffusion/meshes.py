@@ -52,10 +52,11 @@ def _scatter(triangles: np.ndarray, areas: np.ndarray, count: int) -> tuple[np.n
 def _on_plane(points: np.ndarray, normals: np.ndarray, centre: np.ndarray, normal: np.ndarray) -> np.ndarray:
     return (abs(points @ normal - centre @ normal) < _TOLERANCE) & (abs(normals @ normal) > 0.7)
 
-# %% ../nbs/06_meshes.ipynb #5656066c
+# %% ../nbs/06_meshes.ipynb #04102e0d
 def find_planes(points: np.ndarray, normals: np.ndarray, area: float, most: int = 24) -> np.ndarray:
     "Rectangles (M, 3, 3) round the largest flat parts of a surface of `area` square metres, by RANSAC."
-    found, least = [], max(12, 0.5 * len(points) / area)  # half a square metre
+    found: list[list[np.ndarray]] = []
+    least = max(12, 0.5 * len(points) / area)  # half a square metre
     while len(found) < most and len(points) >= least:
         best = max((_on_plane(points, normals, *guess) for guess in zip(points[:60], normals[:60])), key=np.sum)
         if best.sum() < 3:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MODEL_VERSION', 'MAX_SAMPLES', 'write_tensors', 'find_model', 'EchoDepthPipeline']
 
-# %% ../nbs/27_pipeline.ipynb #3ab0e337
+# %% ../nbs/27_pipeline.ipynb #cb6a2e30
 import os
 import re
 import warnings
@@ -20,6 +20,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
+from .audio import cut, lead
 from .models import DepthModel, best_device
 from .outputs import DepthOutput
 from .presets import build_model
@@ -57,13 +58,21 @@ def find_model(name: PathLike | None) -> Path:
         raise InputError(f"{name} is not a model: {cause}")
     return folder
 
-# %% ../nbs/27_pipeline.ipynb #b21d9f42
+# %% ../nbs/27_pipeline.ipynb #495753b3
+def _as_in_training(echoes: Sequence[np.ndarray], rate: int, raw: dict[str, float] | None) -> np.ndarray:
+    "A published recipe trains on files as they are, so its model is given echoes with those files' delay and level."
+    if raw is None:
+        return np.array(echoes)
+    onset = 2 * lead(rate) - round(raw["onset"] * rate)
+    return np.array([raw["peak"] * cut(echo, onset, rate, echo.shape[1]) for echo in echoes])
+
+
 def _as_array(audio: Any) -> Any:
     if isinstance(audio, torch.Tensor):
         return audio.detach().cpu().float().numpy()
     return Path(audio) if isinstance(audio, os.PathLike) else audio
 
-# %% ../nbs/27_pipeline.ipynb #96b63e31
+# %% ../nbs/27_pipeline.ipynb #4170c16a
 class EchoDepthPipeline:
     "From recordings to depth maps: a model, and all that must happen to sound before the model hears it."
 
@@ -161,8 +170,8 @@ class EchoDepthPipeline:
         loaded, errors = self._load(sources, sampling_rate, channels)
         blank = Recording(np.zeros((2, self.settings.window), np.float32), -1, 0)
         echoes, onsets, chirps = zip(*(loaded.get(i, blank) for i in range(len(sources))))
-        depth = self.predict(np.array(echoes))
-        samples = self.predict(np.array(echoes), num_samples, seed) if num_samples else None
+        batch = _as_in_training(echoes, self.settings.rate, (self.trained or {}).get("raw"))
+        depth, samples = self.predict(batch), self.predict(batch, num_samples, seed) if num_samples else None
         for result in (depth, *([] if samples is None else [samples])):
             result[list(errors)] = np.nan
         heard = [find_reflections(echo, self.settings.rate) if i in loaded else [] for i, echo in enumerate(echoes)]

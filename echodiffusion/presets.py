@@ -80,7 +80,7 @@ def get_recipe(preset: str, name: str = "tuned") -> Recipe:
         raise InputError(f"{preset} has no recipe {name!r}: all presets have 'tuned', and all but tof 'published'")
     return recipe
 
-# %% ../nbs/24_presets.ipynb #64e48de6
+# %% ../nbs/24_presets.ipynb #a9c6c62c
 def build_model(preset: str, settings: Settings, seed: int = 0, **config: Any) -> DepthModel:
     "A model with random weights. `config` overrides fields of the preset's."
     module, name = get_preset(preset).model.split(".")
@@ -90,5 +90,10 @@ def build_model(preset: str, settings: Settings, seed: int = 0, **config: Any) -
         raise InputError(f"{preset} has no setting {unknown.pop()!r}; it has {', '.join(known)}")
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
-        model = kind(kind.Config(**PRESETS[preset].config | config), settings)
+        try:
+            model = kind(kind.Config(**PRESETS[preset].config | config), settings)
+        except (TypeError, ValueError, ArithmeticError, LookupError, RuntimeError) as error:
+            if isinstance(error, InputError) or not config:
+                raise
+            raise InputError(f"{preset} cannot be built with {config}: {str(error).splitlines()[0]}") from None
     return model.to(memory_format=torch.channels_last).eval()

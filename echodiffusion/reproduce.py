@@ -74,10 +74,10 @@ def summarise(results: dict[str, Any]) -> str:
         lines.append("| " + " | ".join([name, *counts, *cells]) + " |")
     return "\n".join(lines)
 
-# %% ../nbs/32_reproduce.ipynb #283b6a15
+# %% ../nbs/32_reproduce.ipynb #8525ec8c
 def _open_results(path: Path, data: Dataset, setup: dict[str, Any]) -> dict[str, Any]:
     setup |= {"data": str(data.settings), "splits": data.info["splits"]}
-    fresh = {"format": "echodiffusion-results", "format_version": 1, "setup": setup, "rows": {}}
+    fresh: dict[str, Any] = {"format": "echodiffusion-results", "format_version": 1, "setup": setup, "rows": {}}
     results = read_json(path, "results", 1) if path.exists() else fresh
     if changed := [key for key in setup if results["setup"][key] != setup[key]]:
         raise InputError(f"{path} was made with {changed[0]} = {results['setup'][changed[0]]}; choose another folder")

@@ -6,7 +6,7 @@
 __all__ = ['BANDS', 'MATERIALS', 'Material', 'Pose', 'unit', 'Room', 'panel_room', 'shell', 'inside', 'floor_points',
            'empty_room', 'shoebox', 'sphere', 'sample_poses', 'render_depth']
 
-# %% ../nbs/04_rooms.ipynb #f70fc483
+# %% ../nbs/04_rooms.ipynb #8ac81e9e
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,7 +16,7 @@ import numpy as np
 from embreex import mesh_construction, rtcore_scene
 from numba import njit
 
-from .settings import SIZE, Camera, InputError
+from .settings import HEIGHT, SIZE, InputError
 
 # %% ../nbs/04_rooms.ipynb #049823d0
 BANDS = np.array([250.0, 1000.0, 4000.0, 8000.0, 16000.0])  # Hz
@@ -41,14 +41,14 @@ MATERIALS = {
     "books": Material((0.20, 0.30, 0.35, 0.40, 0.45), 0.80),
 }
 
-# %% ../nbs/04_rooms.ipynb #cc229195
+# %% ../nbs/04_rooms.ipynb #d655d860
 @dataclass(frozen=True)
 class Pose:
     "A head's place in metres (z is up) and its heading in degrees, anticlockwise from the x axis."
 
     x: float
     y: float
-    z: float = Camera.height
+    z: float = HEIGHT
     heading: float = 0.0
 
     @property
@@ -170,8 +170,8 @@ def sphere(count: int) -> np.ndarray:
     angle = np.pi * (3 - 5**0.5) * np.arange(count)
     return np.stack([np.sqrt(1 - z**2) * np.cos(angle), np.sqrt(1 - z**2) * np.sin(angle), z], 1)
 
-# %% ../nbs/04_rooms.ipynb #2eeec1f6
-def sample_poses(room: Room, count: int, rng: np.random.Generator, height: float = Camera.height) -> list[Pose]:
+# %% ../nbs/04_rooms.ipynb #26f4e375
+def sample_poses(room: Room, count: int, rng: np.random.Generator, height: float = HEIGHT) -> list[Pose]:
     "Poses at `height` above free floor, indoors, at least 0.4 m from everything else, with any heading."
     probes = np.concatenate([[(0, 0, -1)], sphere(63)])
     poses: list[Pose] = []

@@ -93,9 +93,9 @@ def orthogonalise(matrices: Tensor) -> Tensor:
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x
 
-# %% ../nbs/29_steps.ipynb #a72a6609
+# %% ../nbs/29_steps.ipynb #8cac01a9
 class Muon(torch.optim.Optimizer):
-    "Momentum with orthogonal updates (Jordan et al. 2024). Unlike PyTorch's, it takes convolutions and batches its work."
+    "Momentum with orthogonal updates (Jordan et al. 2024). Unlike PyTorch's, it also takes convolutions."
 
     def __init__(self, weights: list[Tensor], lr: float, weight_decay: float) -> None:
         super().__init__(weights, {"lr": lr, "weight_decay": weight_decay})
@@ -118,14 +118,14 @@ class Muon(torch.optim.Optimizer):
                     update.reshape(weight.shape), alpha=group["lr"] * size
                 )
 
-# %% ../nbs/29_steps.ipynb #d2c5f0f9
+# %% ../nbs/29_steps.ipynb #a2815ba8
 def make_optimizers(model: nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]:
     "The recipe's optimiser; with Muon, which is for weight matrices, AdamW takes everything else."
     layers = (m for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d | nn.ConvTranspose2d))
     hidden = {
         m.weight
         for m in layers
-        if recipe.optimizer == "muon" and 4 < min(m.weight.shape[:2]) and m.weight.numel() < 1e6
+        if recipe.optimizer == "muon" and min(m.weight.shape[:2]) > 4 and m.weight.numel() < 1e6
     }
     trainable = [p for p in model.parameters() if p.requires_grad]
     adam = torch.optim.Adam if recipe.optimizer == "adam" else torch.optim.AdamW

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SAVE_EVERY', 'batch_rows', 'train']
 
-# %% ../nbs/31_training.ipynb #b6b7fc76
+# %% ../nbs/31_training.ipynb #1332ba07
 import hashlib
 import math
 import sys
@@ -24,7 +24,16 @@ from accelerate.utils import broadcast, broadcast_object_list
 from safetensors.torch import load_file
 from tqdm.auto import tqdm
 
-from .checkpoints import CHECKPOINT, Run, claim_folder, deferred_stop, load_checkpoint, save_checkpoint
+from .audio import find_onset
+from echodiffusion.checkpoints import (
+    CHECKPOINT,
+    Run,
+    deferred_stop,
+    earlier_run,
+    load_checkpoint,
+    read_run,
+    save_checkpoint,
+)
 from .evaluation import average, image_metrics, my_share, processes, thin
 from .models import DepthModel
 from .pipeline import MODEL_VERSION, EchoDepthPipeline
@@ -33,7 +42,7 @@ from .settings import InputError, PathLike, Settings, read_json
 from .steps import Batches, Stepper
 from .store import Dataset, Split
 
-# %% ../nbs/31_training.ipynb #402ae911
+# %% ../nbs/31_training.ipynb #1ee5b787
 SAVE_EVERY = 120.0  # seconds between checkpoints, besides the one at each validation
 
 
@@ -41,7 +50,7 @@ def _fit_model(pipe: EchoDepthPipeline, settings: Settings, recipe: Recipe, seed
     "Give an untrained model the data's settings. A trained one keeps its rate and window, and takes the rest."
     config = asdict(pipe.model.config)
     if pipe.trained:
-        source = f"{pipe.settings.source}, then {settings.source}"
+        source = ", then ".join(dict.fromkeys([*pipe.settings.source.split(", then "), settings.source]))
         pipe.model.settings = replace(settings, rate=pipe.settings.rate, window=pipe.settings.window, source=source)
     elif (settings.rate, settings.window) == (pipe.settings.rate, pipe.settings.window) and not recipe.config:
         pipe.model.settings = settings
@@ -98,52 +107,46 @@ def _reporters(out: Path, tensorboard: bool, stack: ExitStack) -> Iterator[Calla
         writer = stack.enter_context(SummaryWriter(str(out / "tensorboard")))
         yield lambda run: [writer.add_scalar(name, value, run.samples) for name, value in run.history[-1].items()]
 
-# %% ../nbs/31_training.ipynb #c17bf88a
+# %% ../nbs/31_training.ipynb #379e14df
+def _review(pipe: EchoDepthPipeline, run: Run, val: Batches, out: Path, epochs: float) -> None:
+    "Validate, add a row to the history, and save the weights if they are the best so far."
+    best, scores, recipe = run.best, _validate(pipe.model, val), run.plan["recipe"]
+    row = {"epoch": epochs, "samples": run.samples, "seconds": run.seconds, "loss": float(np.mean(run.losses))}
+    run.history, run.losses = [*run.history, row | scores], []
+    if processes().is_main_process and (scores["rmse"] < best or recipe == "published"):
+        trained = {"recipe": recipe, "seed": run.plan["seed"], "samples": run.samples, "validation": scores}
+        if recipe == "published":  # such a model expects its data's own delay and level
+            echoes = thin(val.split, 64)[:].echo
+            onset = int(np.median([find_onset(echo, val.split.settings.rate) for echo in echoes]))
+            trained["raw"] = {
+                "onset": onset / val.split.settings.rate,
+                "peak": float(np.median(abs(echoes).max((1, 2)))),
+            }
+        EchoDepthPipeline(pipe.model, pipe.preset, trained).save_pretrained(out)
+
+# %% ../nbs/31_training.ipynb #cdd38b69
 def _loop(
-    pipe: EchoDepthPipeline,
-    run: Run,
-    stepper: Stepper,
-    data: tuple[Batches, Batches],
-    out: Path,
-    reporters: list[Callable[[Run], Any]],
+    pipe: EchoDepthPipeline, run: Run, stepper: Stepper, data: list[Batches], out: Path, reporters: list[Callable]
 ) -> None:
     (train, val), plan, state = data, run.plan, processes()
     count, size, seed = len(train.split), plan["batch_size"], plan["seed"]
-    epoch = math.ceil(count / size)
-    steps, seconds = (
-        math.ceil(plan["epochs"] * epoch) if plan["epochs"] else math.inf,
-        60 * (plan["minutes"] or math.inf),
-    )
+    epoch, seconds = math.ceil(count / size), 60 * (plan["minutes"] or math.inf)
+    steps = math.ceil(plan["epochs"] * epoch) if plan["epochs"] else math.inf
     began, saved, progress = time.monotonic() - run.seconds, run.seconds, max(run.step / steps, run.seconds / seconds)
-    quiet = None if state.is_main_process else True
-    with (
-        deferred_stop() as stop,
-        tqdm(
-            total=100, desc=pipe.preset, disable=quiet, leave=False, bar_format="{l_bar}{bar}| {elapsed}{postfix}"
-        ) as bar,
-    ):
+    look = {"disable": None if state.is_main_process else True, "bar_format": "{l_bar}{bar}| {elapsed}{postfix}"}
+    with deferred_stop() as stop, tqdm(total=100, desc=pipe.preset, leave=False, **look) as bar:
         while progress < 1:
             torch.manual_seed(hash((seed, run.step, state.process_index)))
             rows = batch_rows(count, size, seed, run.step)[state.process_index :: state.num_processes]
-            run.losses.append(stepper(train[rows], progress))
+            loss = stepper(train[rows], progress)
+            run.losses.append(loss)
             run.step += 1
-            run.seconds, stopping = broadcast_object_list(
-                [time.monotonic() - began, stop.is_set()]
-            )  # one clock for all
+            # All processes go by the first one's clock.
+            run.seconds, stopping = broadcast_object_list([time.monotonic() - began, stop.is_set()])
             before, progress = progress, max(run.step / steps, run.seconds / seconds)
             due = progress >= 1 or (int(5 * progress) > int(5 * before) if plan["minutes"] else run.step % epoch == 0)
             if due:
-                best, scores = run.best, _validate(pipe.model, val)
-                row = {"epoch": run.step / epoch, "samples": run.samples, "seconds": run.seconds}
-                run.history, run.losses = [*run.history, row | {"loss": float(np.mean(run.losses))} | scores], []
-                if state.is_main_process and (scores["rmse"] < best or plan["recipe"] == "published"):
-                    pipe.trained = {
-                        "recipe": plan["recipe"],
-                        "seed": seed,
-                        "samples": run.samples,
-                        "validation": scores,
-                    }
-                    pipe.save_pretrained(out)
+                _review(pipe, run, val, out, run.step / epoch)
                 for report in reporters:
                     report(run)
             if state.is_main_process and (due or stopping or run.seconds - saved > SAVE_EVERY):
@@ -151,9 +154,7 @@ def _loop(
                 saved = run.seconds
             if stopping:
                 raise KeyboardInterrupt(f"stopped and saved; continue {out} with --resume")
-            bar.set_postfix_str(
-                f"loss {np.mean(run.losses[-20:] or [run.history[-1]['loss']]):.3f}; {run}", refresh=False
-            )
+            bar.set_postfix_str(f"loss {loss:.3f}; {run}", refresh=False)
             bar.update(min(100, 100 * progress) - bar.n)
 
 # %% ../nbs/31_training.ipynb #a6fdeefd
@@ -171,14 +172,20 @@ def _finish(pipe: EchoDepthPipeline, val: Batches, out: Path) -> None:
     )
     pipe.model.eval().load_state_dict(weights)
 
-# %% ../nbs/31_training.ipynb #947d1d56
+# %% ../nbs/31_training.ipynb #37c203a8
 def _plan(pipe: EchoDepthPipeline, split: Split, how: Recipe, **budget: Any) -> dict[str, Any]:
     "All that must be the same for a run to be resumed."
     data = hashlib.sha256(b"".join(array.tobytes() for array in thin(split, 16)[:])).hexdigest()[:8]
     model = {"preset": pipe.preset, "config": asdict(pipe.model.config), "data": f"{len(split)} samples, digest {data}"}
-    return model | {"lr": how.lr, "batch_size": how.batch_size} | budget
+    return model | {"settings": asdict(split.settings), "lr": how.lr, "batch_size": how.batch_size} | budget
 
-# %% ../nbs/31_training.ipynb #170a13f1
+
+def _check_above(least: float, **values: float | None) -> None:
+    for name, value in values.items():
+        if value is not None and not least < value < math.inf:
+            raise InputError(f"{name} must be more than {least}, not {value}")
+
+# %% ../nbs/31_training.ipynb #dda148e5
 def train(
     pipe: EchoDepthPipeline,
     data: Dataset,
@@ -195,47 +202,30 @@ def train(
     tensorboard: bool = False,
 ) -> Run:
     "Train `pipe` in place, or fine-tune it if it is trained, and leave it with the weights that validated best."
-    for name, value, least in (
-        ("epochs", epochs, 0),
-        ("minutes", minutes, 0),
-        ("lr", lr, 0),
-        ("batch_size", batch_size, 1),
-        ("seed", seed, -1),
-    ):
-        if value is not None and not least < value < math.inf:
-            raise InputError(f"{name} must be more than {least}, not {value}")
+    _check_above(0, epochs=epochs, minutes=minutes, lr=lr)
+    _check_above(1, batch_size=batch_size)
+    _check_above(-1, seed=seed)
     how, state = get_recipe(pipe.preset, recipe), processes()
-    splits = _splits(data, how)
+    splits, epochs = _splits(data, how), epochs or (None if minutes else how.epochs)
     size = max(2, min(batch_size or how.batch_size, len(splits[0])) // state.num_processes) * state.num_processes
-    how = replace(how, lr=lr or how.lr / (3 if pipe.trained else 1), batch_size=size)
-    _fit_model(pipe.to(state.device) if state.num_processes > 1 else pipe, data.settings, how, seed)
-    plan = _plan(
-        pipe,
-        splits[0],
-        how,
-        epochs=epochs or (None if minutes else how.epochs),
-        minutes=minutes,
-        seed=seed,
-        recipe=recipe,
-    )
     with ExitStack() as stack:
         folder = Path(out or stack.enter_context(TemporaryDirectory()))
-        if state.is_main_process:
-            folder.mkdir(parents=True, exist_ok=True)
-            claim_folder(folder, resume, overwrite)
+        resume = resume and (folder / CHECKPOINT).exists()
+        earlier = [] if resume else earlier_run(folder, overwrite)
+        usual = read_run(folder)[0].plan["lr"] if resume else how.lr / (3 if pipe.trained else 1)
+        how = replace(how, lr=lr or usual, batch_size=size)
+        _fit_model(pipe.to(state.device) if state.num_processes > 1 else pipe, data.settings, how, seed)
+        plan = _plan(pipe, splits[0], how, epochs=epochs, minutes=minutes, seed=seed, recipe=recipe)
         stack.enter_context(torch.random.fork_rng([]))
-        batches, stepper = (Batches(pipe.model, splits[0]), Batches(pipe.model, splits[1])), Stepper(pipe.model, how)
-        run = load_checkpoint(folder, plan, stepper) if resume and (folder / CHECKPOINT).exists() else Run(plan)
+        batches, stepper = [Batches(pipe.model, split) for split in splits], Stepper(pipe.model, how)
+        run = load_checkpoint(folder, plan, stepper) if resume else Run(plan)
         state.wait_for_everyone()
-        if state.is_main_process and run.step == 0:
+        if state.is_main_process and not resume:
+            folder.mkdir(parents=True, exist_ok=True)
+            for path in earlier:  # only now, so that a request that cannot start costs nothing
+                path.unlink()
             save_checkpoint(folder, run, stepper)
-        _loop(
-            pipe,
-            run,
-            stepper,
-            batches,
-            folder,
-            list(_reporters(folder, tensorboard, stack)) if state.is_main_process else [],
-        )
+        reporters = list(_reporters(folder, tensorboard, stack)) if state.is_main_process else []
+        _loop(pipe, run, stepper, batches, folder, reporters)
         _finish(pipe, batches[1], folder)
     return run

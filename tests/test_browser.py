@@ -46,9 +46,22 @@ def test_the_room_explorer_follows_its_controls(page, tmp_path):
     shutil.copytree(ROOT / "data", tmp_path / "data", ignore=lambda _, names: [n for n in names if "example" not in n])
     (tmp_path / "nbs").mkdir()
     shutil.copy(ROOT / "nbs/35_widgets.ipynb", tmp_path / "nbs")
-    token, home = secrets.token_hex(), {name: str(tmp_path / name) for name in ("JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR")}
-    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", f"--IdentityProvider.token={token}", "--expose-app-in-browser"]
-    options += ["--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate", "--LabApp.extension_manager=readonly"]
+    token, home = (
+        secrets.token_hex(),
+        {name: str(tmp_path / name) for name in ("JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR")},
+    )
+    options = [
+        "--no-browser",
+        "--allow-root",
+        "--ip=127.0.0.1",
+        f"--IdentityProvider.token={token}",
+        "--expose-app-in-browser",
+    ]
+    options += [
+        "--LabApp.news_url=None",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        "--LabApp.extension_manager=readonly",
+    ]
     server = subprocess.Popen([sys.executable, "-m", "jupyterlab", *options], cwd=tmp_path, env=os.environ | home)
     try:
         while not (started := [file for file in tmp_path.glob("*/jpserver-*.json") if file.stat().st_size]):

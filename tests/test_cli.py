@@ -48,14 +48,18 @@ def test_a_bad_file_gets_one_line(run, tmp_path, cause, command):
 
 
 def test_the_real_process_fails_without_a_traceback():
-    result = subprocess.run([sys.executable, "-m", "echodiffusion.cli", "predict", "gone.wav"], capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-m", "echodiffusion.cli", "predict", "gone.wav"], capture_output=True, text=True
+    )
     assert (result.returncode, result.stderr) == (1, "error: gone.wav: no such file\n")
 
 
 def test_the_real_recording_gives_a_map_and_a_picture(run, shared, tmp_path):
     status, out, _ = run(f"predict {shared}/batvision_v2/audio_47.wav")
     assert status == 0 and "direct sound at sample 28" in out and "trained on simulated rooms" in out
-    assert np.load("predictions/audio_47.npy").shape == (128, 128) and Image.open("predictions/audio_47.png").width > 300
+    assert (
+        np.load("predictions/audio_47.npy").shape == (128, 128) and Image.open("predictions/audio_47.png").width > 300
+    )
 
 
 def test_each_output_format(run):

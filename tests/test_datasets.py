@@ -66,7 +66,9 @@ def test_the_published_recipe_hears_the_raw_start_of_every_training_scene(tmp_pa
 def test_the_real_batvision_pair(shared, tmp_path):
     shutil.copytree(shared / "batvision_v2", tmp_path / "hall", copy_function=shutil.copyfile)
     (tmp_path / "hall").chmod(0o755)
-    (tmp_path / "hall" / "test.csv").write_text("depth path,depth file name,audio path,audio file name\nhall,depth_47.npy,hall,audio_47.wav\n")
+    (tmp_path / "hall" / "test.csv").write_text(
+        "depth path,depth file name,audio path,audio file name\nhall,depth_47.npy,hall,audio_47.wav\n"
+    )
     original = np.load(shared / "batvision_v2" / "depth_47.npy")
     for folder in (tmp_path, shared / "batvision_v2"):
         with pytest.warns(UserWarning):
@@ -155,7 +157,9 @@ def test_a_stated_unit_and_an_unpaired_recording(tmp_path):
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: ("sep=;\n" + text.replace(",", ";") + ";;;\n").encode(),
         lambda text: text.replace(",", "\t").encode("utf-16"),
-        lambda text: "\r".join(f'{i or ""},"' + line.replace(",", '","') + '",' for i, line in enumerate(text.splitlines())).encode(),
+        lambda text: "\r".join(
+            f'{i or ""},"' + line.replace(",", '","') + '",' for i, line in enumerate(text.splitlines())
+        ).encode(),
         lambda text: text.replace("/", "\\").replace("depth path", "Depth Path ").encode(),
     ],
 )

@@ -38,7 +38,9 @@ def test_the_demo_runs_from_an_install(tmp_path, source):
 
     assert str(packages) in run("python", "-c", "import echodiffusion; print(echodiffusion.__file__)")
     assert "mean depth map" in run("echodiffusion", "demo", "--samples", "100", "--minutes", "0.1")
-    assert all((tmp_path / "runs/demo" / name).exists() for name in ("depth.png", "tof/config.json", "paper-small/config.json"))
+    assert all(
+        (tmp_path / "runs/demo" / name).exists() for name in ("depth.png", "tof/config.json", "paper-small/config.json")
+    )
     assert "trained on simulated rooms" in run("echodiffusion", "predict", ROOT / "data/example.wav")
 
 
@@ -62,7 +64,12 @@ def test_the_documented_commands_run(page, tmp_path, monkeypatch, request):
     trees.plain(tmp_path / "mine")
     trees.visualechoes(tmp_path / "data/replica")  # so that `fetch` finds nothing left to download
     trimesh.creation.box((5, 2.6, 4)).export("scan.glb")
-    lines = [line for block in blocks(page, "bash") for line in shrunk(block).splitlines() if line.startswith("echodiffusion")]
+    lines = [
+        line
+        for block in blocks(page, "bash")
+        for line in shrunk(block).splitlines()
+        if line.startswith("echodiffusion")
+    ]
     assert lines
     for line in lines:
         if "head.sofa" in line:

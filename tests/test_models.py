@@ -27,7 +27,9 @@ VARIANTS += [("paper-small", {"train_wav2vec": True})]
 def test_every_trainable_tensor_gets_a_gradient(rooms, preset, config):
     model = build_model(preset, rooms.settings, **config).train()
     model.loss(*map(torch.from_numpy, rooms["train"][:32:8])).backward()
-    assert [name for name, p in model.named_parameters() if p.requires_grad and (p.grad is None or not p.grad.any())] == []
+    assert [
+        name for name, p in model.named_parameters() if p.requires_grad and (p.grad is None or not p.grad.any())
+    ] == []
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -51,7 +53,7 @@ def test_the_papers_shapes_and_its_condition(rooms):
     assert [m.shape[1:] for m in maps] == [(32, 32, 32), (64, 16, 16), (128, 8, 8), (128, 4, 4)]
     assert model.regressor.decoder(model.gather(maps)).shape[1:] == (64, 32, 32)
     assert torch.equal(model(echo, features), model(echo))
-    assert  not torch.equal(model(echo, features.flip(0)), model(echo))
+    assert not torch.equal(model(echo, features.flip(0)), model(echo))
 
 
 @given(st.integers(0, 999))
@@ -97,7 +99,11 @@ def test_our_attention_equals_diffusers():
 @pytest.mark.parametrize("preset", ["tof", "paper-small", "echonet"])
 @torch.no_grad()
 def test_the_fast_path_agrees_with_the_plain_one(rooms, preset):
-    model = EchoDepthPipeline.from_pretrained(device="cpu").model if preset == "tof" else build_model(preset, rooms.settings)
+    model = (
+        EchoDepthPipeline.from_pretrained(device="cpu").model
+        if preset == "tof"
+        else build_model(preset, rooms.settings)
+    )
     echo, _, cached = Batches(model, rooms["val"])[:8]
     with autocast(echo.device, torch.bfloat16):
         fast = model(echo, cached)
@@ -115,7 +121,11 @@ def test_cuda_agrees_with_the_cpu(rooms, preset):
 def test_samples_are_seeded_and_ignore_the_batch(rooms):
     pipe, echoes = EchoDepthPipeline.from_pretrained(), rooms["test"][:2].echo
     both, alone = (pipe(x, RATE, num_samples=4, seed=1) for x in (echoes, echoes[1]))
-    assert both.samples.shape == (2, 4, 128, 128) and alone.uncertainty.shape == (128, 128) and alone.uncertainty.mean() > 0.01
+    assert (
+        both.samples.shape == (2, 4, 128, 128)
+        and alone.uncertainty.shape == (128, 128)
+        and alone.uncertainty.mean() > 0.01
+    )
     np.testing.assert_allclose(both.samples[1], alone.samples, atol=1e-3)
     assert abs(pipe(echoes[1], RATE, num_samples=4, seed=2).samples - alone.samples).mean() > 0.01
     with pytest.raises(InputError, match="one estimate only"):
@@ -125,7 +135,11 @@ def test_samples_are_seeded_and_ignore_the_batch(rooms):
 def test_the_shipped_model_hears_and_says_where_it_learned(rooms):
     pipe = EchoDepthPipeline.from_pretrained()
     result, (echo, depth) = evaluate(pipe, rooms["train"]), rooms["train"][:]
-    assert result["rmse"] < 0.6 * result.baseline["rmse"] < 0.6 * image_metrics(pipe.predict(np.roll(echo, 64, 0)), depth)[:, 0].mean()
+    assert (
+        result["rmse"]
+        < 0.6 * result.baseline["rmse"]
+        < 0.6 * image_metrics(pipe.predict(np.roll(echo, 64, 0)), depth)[:, 0].mean()
+    )
     for text in (repr(result), repr(pipe(echo[0], RATE))):
         assert "simulated" in text and "90 degrees" in text
 

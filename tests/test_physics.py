@@ -23,7 +23,9 @@ seeds = st.integers(0, 10_000)
 
 def both_rooms(plan, scattering, seed, **options):
     ours = empty_room(PLANS[plan], 2.7, Material((0.2,) * 5, scattering))
-    source, listener = (pose.position + (0, 0, z) for pose, z in zip(sample_poses(ours, 2, np.random.default_rng(seed)), (0.3, 0)))
+    source, listener = (
+        pose.position + (0, 0, z) for pose, z in zip(sample_poses(ours, 2, np.random.default_rng(seed)), (0.3, 0))
+    )
     material = pra.Material(0.2, scattering)
     theirs = pra.Room.from_corners(np.transpose(PLANS[plan]), fs=RATE, max_order=3, materials=material, **options)
     theirs.extrude(2.7, materials=material)
@@ -65,17 +67,22 @@ def test_scattered_energy_matches_pyroomacoustics(plan, scattering, seed):
         theirs.compute_rir()
         expected.append(theirs.rir[0][0][pra.constants.get("frac_delay_length") // 2 :][:WINDOW])
         parts = straight(ours, source, listener), specular(ours, source, listener), diffuse(ours, source, listener, rng)
-        found.append(impulse_response(Arrivals(*map(np.concatenate, zip(*parts))), microphone_pair(0), Pose(*listener))[0])
-    energy = [10 * np.log10(np.square(signal.sosfilt(band, x)).reshape(8, 6, -1).sum((0, 2))) for x in (found, expected)]
+        found.append(
+            impulse_response(Arrivals(*map(np.concatenate, zip(*parts))), microphone_pair(0), Pose(*listener))[0]
+        )
+    energy = [
+        10 * np.log10(np.square(signal.sosfilt(band, x)).reshape(8, 6, -1).sum((0, 2))) for x in (found, expected)
+    ]
     heard = energy[1] > energy[1].max() - 25  # the first bin is silent when the source is far
-    print(np.round(energy[0] - energy[1], 1))
     assert heard.sum() >= 5 and abs(energy[0] - energy[1])[heard].max() < 3
 
 
 @given(st.floats(0.5, 15), st.floats(0, 360))
 def test_a_pair_hears_the_exact_delay_and_level(distance, azimuth):
     origin = distance * direction(azimuth)
-    response = impulse_response(Arrivals(origin[None], np.ones((1, 5)), origin[None]), microphone_pair(0.2), Pose(0, 0, 0))
+    response = impulse_response(
+        Arrivals(origin[None], np.ones((1, 5)), origin[None]), microphone_pair(0.2), Pose(0, 0, 0)
+    )
     for ear, side in zip(response, (0.1, -0.1)):
         flight, hertz = np.linalg.norm(origin - (0, side, 0)), BANDS[1:]
         spectrum = np.exp(-2j * np.pi * np.outer(hertz, np.arange(WINDOW) / RATE - flight / 343)) @ ear
@@ -93,10 +100,11 @@ def test_first_reflections_match_dechorate(shared):
         axis = abs(moved).argmax(1)
         origins = [source, *first.origin[np.argsort(2 * axis + (moved[range(6), axis] > 0))]]
         clicks = [Arrivals(origin[None], np.ones((1, 5)), origin[None]) for origin in origins]
-        times = [impulse_response(c, microphone_pair(0), Pose(*microphone), speed=speed)[0].argmax() / RATE for c in clicks]
+        times = [
+            impulse_response(c, microphone_pair(0), Pose(*microphone), speed=speed)[0].argmax() / RATE for c in clicks
+        ]
         errors.append(abs(np.array(times) - [measured["T_direct"][0, index], *measured["T_reflct"][:, index]]))
     errors = np.mean(errors, 0)
-    print(errors * 1000, errors.mean())
     assert errors.mean() < 0.0005
     assert np.delete(errors, 3).max() < 0.0005  # the annotations of the wall y = 0 are 1.2 ms from plain geometry
 
@@ -111,13 +119,17 @@ def hear(head, towards):
     return impulse_response(Arrivals(1.4 * towards[None], np.ones((1, 5)), towards[None]), head, Pose(0, 0, 0), 512)
 
 
-@pytest.mark.parametrize(("file", "builtin"), [("MIT_KEMAR_normal_pinna", True), ("MIT_KEMAR_normal_pinna", False), ("FHK_HRIR_L2354", False)])
+@pytest.mark.parametrize(
+    ("file", "builtin"),
+    [("MIT_KEMAR_normal_pinna", True), ("MIT_KEMAR_normal_pinna", False), ("FHK_HRIR_L2354", False)],
+)
 def test_interaural_delay_round_the_horizon(shared, file, builtin):
     path = shared / "hrtf" / f"{file}.sofa"
     directions, responses, _, rate = read_sofa(path)
     head, level = parametric_head() if builtin else load_head(path), abs(directions[:, 2]) < 0.01
-    errors = [interaural_delay(hear(head, d)) - interaural_delay(r, rate) for d, r in zip(directions[level], responses[level])]
-    print(np.abs(errors).max())
+    errors = [
+        interaural_delay(hear(head, d)) - interaural_delay(r, rate) for d, r in zip(directions[level], responses[level])
+    ]
     assert len(errors) > 50 and np.abs(errors).max() < 100e-6
     assert interaural_delay(hear(head, direction(90))) > 500e-6  # the left ear hears the left first
 
@@ -169,7 +181,9 @@ def test_furniture_blocks_a_reflection_and_makes_its_own():
     box, listener = shoebox(6, 4), np.array([2.0, 2.0, 1.25])
     panels = np.concatenate([box.mirrors, place([Box((0, 0.5), (0, 2), (0, 2))], Pose(4, 1, 0))])
     furnished = panel_room(panels, [box.materials[0]] * len(panels), box.floor)
-    furthest = [specular(room, listener + (0.1, 0, 0), listener, order=1).origin[:, 0].max() for room in (box, furnished)]
+    furthest = [
+        specular(room, listener + (0.1, 0, 0), listener, order=1).origin[:, 0].max() for room in (box, furnished)
+    ]
     assert furthest == pytest.approx([9.9, 5.9], abs=1e-3)
 
 

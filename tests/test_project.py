@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import nbformat
 import pytest
@@ -19,7 +20,9 @@ NOTEBOOKS = sorted([*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/guides/*.ipynb")]
 def test_each_notebook_runs_alone(path):
     notebook = nbformat.read(path, 4)
     assert path.stat().st_size < 1e6
-    notebook.cells = [cell for cell in notebook.cells if cell.cell_type == "code" and "#| eval: false" not in cell.source]
+    notebook.cells = [
+        cell for cell in notebook.cells if cell.cell_type == "code" and "#| eval: false" not in cell.source
+    ]
     if notebook.cells:
         NotebookClient(notebook, timeout=400, resources={"metadata": {"path": path.parent}}).execute()
 
@@ -29,8 +32,23 @@ def test_exports_are_current(tmp_path):
     for name in ("settings.ini", "pyproject.toml"):
         shutil.copy(ROOT / name, tmp_path)
     subprocess.run([Path(sys.executable).with_name("nbdev_export")], cwd=tmp_path, check=True)
-    fresh, committed = ({file.name: file.read_text() for file in root.glob("echodiffusion/*.py")} for root in (tmp_path, ROOT))
+    fresh, committed = (
+        {file.name: file.read_text() for file in root.glob("echodiffusion/*.py")} for root in (tmp_path, ROOT)
+    )
     assert [name for name in fresh | committed if fresh.get(name) != committed.get(name)] == [], "run `make export`"
+
+
+@pytest.mark.parametrize("address", ["", "file:///somewhere"])
+@pytest.mark.parametrize("host", ["google.colab._shell.Shell", "ZMQInteractiveShell"])
+def test_the_set_up_cell_acts_only_on_colab(host, address):
+    chapters = [nbformat.read(path, 4) for path in ROOT.glob("nbs/[0-9]*.ipynb")]
+    [source] = {next(cell.source for cell in chapter.cells if "google.colab" in cell.source) for chapter in chapters}
+    configured = re.search(r"git_url *= *(.*)", (ROOT / "settings.ini").read_text())[1]
+    assert f'git_url = "{configured}"' in source, "run `make export`"
+    shell = MagicMock(__str__=lambda _: host)
+    exec(source.replace(f'git_url = "{configured}"', f'git_url = "{address}"'), {"get_ipython": lambda: shell})
+    calls = [" ".join(call.args).split(" /content")[0].split(" '")[0] for call in shell.method_calls]
+    assert calls == (["test -d"] * bool(address) + ["pip install -q", "cd"]) * ("colab" in host)
 
 
 def test_a_module_imports_only_earlier_chapters():
@@ -45,7 +63,10 @@ def test_a_module_imports_only_earlier_chapters():
 @pytest.mark.parametrize(
     ("code", "absent"),
     [
-        ("e.EchoDepthPipeline.from_pretrained()('data/example.wav')", "numba diffusers transformers accelerate echodiffusion.store"),
+        (
+            "e.EchoDepthPipeline.from_pretrained()('data/example.wav')",
+            "numba diffusers transformers accelerate echodiffusion.store",
+        ),
         ("e.simulate_dataset, e.load_dataset", "torch"),
         ("import echodiffusion.cli", "numpy"),
     ],

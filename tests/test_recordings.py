@@ -38,7 +38,9 @@ def after_noise(audio):
 
 
 def at_rate(audio, rate):
-    return signal.resample_poly(audio, rate // 300, 147, axis=1, window=signal.firwin(64 * rate // 300 + 1, 300 / rate, window=("kaiser", 8)))
+    return signal.resample_poly(
+        audio, rate // 300, 147, axis=1, window=signal.firwin(64 * rate // 300 + 1, 300 / rate, window=("kaiser", 8))
+    )
 
 
 FORMS = {
@@ -110,8 +112,16 @@ def test_training_and_prediction_cut_alike(pipe, rooms):
 
 @pytest.mark.parametrize(
     "convert",
-    [np.transpose, torch.tensor, lambda x: torch.tensor(x.T, requires_grad=True), np.float64, lambda x: x * 1e-9,
-     lambda x: (x * 2**15).astype(np.int16), lambda x: torch.tensor(x.T * 2**31).int(), lambda x: (x * 2**15 + 2**15).astype(np.uint16)],
+    [
+        np.transpose,
+        torch.tensor,
+        lambda x: torch.tensor(x.T, requires_grad=True),
+        np.float64,
+        lambda x: x * 1e-9,
+        lambda x: (x * 2**15).astype(np.int16),
+        lambda x: torch.tensor(x.T * 2**31).int(),
+        lambda x: (x * 2**15 + 2**15).astype(np.uint16),
+    ],
 )
 def test_arrays_of_any_kind(pipe, convert):
     audio = simulated(1)[0]
@@ -180,7 +190,9 @@ def played(poses, noise, drift=1.0):
 
 def test_a_train_of_chirps_is_averaged():
     assert np.count_nonzero(abs(signal.correlate(chirp_train(), chirp())) > 0.45 * np.square(chirp()).sum()) == 8
-    clean, one, many = (load_echo(played([Pose(2, 1.5)] * n, noise, 1.00002), RATE) for n, noise in ((1, 0), (1, 0.1), (8, 0.1)))
+    clean, one, many = (
+        load_echo(played([Pose(2, 1.5)] * n, noise, 1.00002), RATE) for n, noise in ((1, 0), (1, 0.1), (8, 0.1))
+    )
     assert (one.chirps, many.chirps) == (1, 8)
     assert many.echo[:, 2000:].std() < 0.85 * one.echo[:, 2000:].std()
     assert abs(np.fft.rfft(many.echo[0, :200])).sum() / many.echo[0, :200].std() == pytest.approx(
@@ -204,7 +216,14 @@ def test_the_strongest_reflection_is_the_near_wall_on_its_side(heading, side):
 def test_the_spectrogram_equals_librosas(samples, window, frames):
     echo = np.random.default_rng(0).normal(size=(3, 2, samples)).astype(np.float32)
     level = normalise(torch.tensor(echo))
-    expected = abs(librosa.stft(0.1 * echo / np.sqrt(np.mean(echo**2, (1, 2), keepdims=True)), n_fft=512, win_length=window, hop_length=window // 4))
+    expected = abs(
+        librosa.stft(
+            0.1 * echo / np.sqrt(np.mean(echo**2, (1, 2), keepdims=True)),
+            n_fft=512,
+            win_length=window,
+            hop_length=window // 4,
+        )
+    )
     assert expected.shape == (3, 2, 257, frames)
     np.testing.assert_allclose(spectrogram(level, window), expected, atol=1e-5)
     assert spectrogram(level, window, (128, 128)).shape == (3, 2, 128, 128)

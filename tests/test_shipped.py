@@ -1,4 +1,4 @@
-"""The shipped weights on hardware and rooms that they were not trained on. With -s this prints the model card's figures."""
+"""The shipped weights on hardware and rooms that they were not trained on. With -s, it prints the figures."""
 
 import numpy as np
 import pytest
@@ -16,7 +16,9 @@ def unseen(shared, tmp_path_factory):
     sweep, head = read_audio(shared / "chirps" / "3ms_sweep.wav")[0][0], shared / "hrtf" / "FHK_HRIR_L2354.sofa"
 
     def make(samples=1250, **rig):
-        return simulate_dataset(tmp_path_factory.mktemp("ku100"), samples, 5, hrtf=head, vary=False, rig={"sweep": sweep} | rig)
+        return simulate_dataset(
+            tmp_path_factory.mktemp("ku100"), samples, 5, hrtf=head, vary=False, rig={"sweep": sweep} | rig
+        )
 
     return make
 
@@ -33,7 +35,9 @@ def test_an_unseen_head_and_worse_hardware(unseen):
 
 
 def test_the_error_bars_are_honest(tmp_path):
-    scores = evaluate_uncertainty(EchoDepthPipeline.from_pretrained(), simulate_dataset(tmp_path / "rooms", 2500, 6)["train"])
+    scores = evaluate_uncertainty(
+        EchoDepthPipeline.from_pretrained(), simulate_dataset(tmp_path / "rooms", 2500, 6)["train"]
+    )
     print(f"\n{scores}")
     assert 0.75 < scores["coverage"] < 0.85 and scores["crps"] < scores["band_crps"]
     assert scores["rmse_surest"] < min(0.7 * scores["rmse"], scores["rmse_nearest"])

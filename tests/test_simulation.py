@@ -68,7 +68,9 @@ def test_nothing_is_overwritten_unasked(tmp_path):
 
 
 def test_a_killed_run_is_no_dataset(tmp_path):
-    child = subprocess.Popen([sys.executable, "-m", "echodiffusion.cli", "simulate", tmp_path / "rooms", "--workers", "1"])
+    child = subprocess.Popen(
+        [sys.executable, "-m", "echodiffusion.cli", "simulate", tmp_path / "rooms", "--workers", "1"]
+    )
     while not (tmp_path / ".rooms.partial" / "echo.npy").exists():
         assert child.poll() is None
         time.sleep(0.05)
@@ -101,7 +103,9 @@ def box(subdivisions=0, roughness=0.0):
 POSE = Pose(1.7, 2.3, 1.25, 20)
 
 
-@pytest.mark.parametrize(("name", "up", "units"), [("a.ply", "z", "m"), ("a.obj", "y", "cm"), ("a.stl", "y", "mm"), ("a.glb", None, "m")])
+@pytest.mark.parametrize(
+    ("name", "up", "units"), [("a.ply", "z", "m"), ("a.obj", "y", "cm"), ("a.stl", "y", "mm"), ("a.glb", None, "m")]
+)
 def test_a_mesh_looks_and_sounds_like_the_same_room(tmp_path, name, up, units):
     mesh = box(2)
     mesh.vertices = mesh.vertices[:, [0, 1, 2] if up == "z" else [1, 2, 0]] * {"m": 1, "cm": 100, "mm": 1000}[units]
@@ -129,7 +133,9 @@ def test_a_rough_scan_keeps_its_mirrors_and_its_holes(tmp_path):
 
 
 def test_a_million_triangles(tmp_path):
-    (mesh := box(8, 0.001) + trimesh.creation.icosphere(7, 0.5).apply_translation((4, 3, 0.5))).export(tmp_path / "big.ply")
+    (mesh := box(8, 0.001) + trimesh.creation.icosphere(7, 0.5).apply_translation((4, 3, 0.5))).export(
+        tmp_path / "big.ply"
+    )
     data = simulate_dataset(tmp_path / "rooms", 20, mesh=tmp_path / "big.ply", up="z")
     assert len(mesh.faces) > 1e6 and np.mean(data["train"][:].depth > 0.2) > 0.999
 
@@ -140,7 +146,13 @@ def test_a_bad_mesh_names_its_cause(tmp_path):
     (tmp_path / "text.glb").write_text("hello")
     with open(tmp_path / "huge.obj", "wb") as file:
         file.truncate(2**30 + 1)
-    causes = {"mm.stl": "set its unit", "points.ply": "no triangles", "text.glb": "not a mesh", "huge.obj": "limit", "gone.obj": "no such"}
+    causes = {
+        "mm.stl": "set its unit",
+        "points.ply": "no triangles",
+        "text.glb": "not a mesh",
+        "huge.obj": "limit",
+        "gone.obj": "no such",
+    }
     for name, cause in causes.items():
         with pytest.raises(InputError, match=cause):
             simulate_dataset(tmp_path / "rooms", 10, mesh=tmp_path / name, up="z")

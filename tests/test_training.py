@@ -78,7 +78,9 @@ def test_an_earlier_run_is_safe(tiny, tmp_path):
     assert (tmp_path / "model.safetensors").read_bytes() != before
 
 
-@pytest.mark.parametrize("make", [small, lambda: EchoDepthPipeline.from_preset("paper-small", device="cpu")], ids=["tof", "paper-small"])
+@pytest.mark.parametrize(
+    "make", [small, lambda: EchoDepthPipeline.from_preset("paper-small", device="cpu")], ids=["tof", "paper-small"]
+)
 def test_ctrl_c_saves_and_the_run_resumes_exactly(rooms, tmp_path, monkeypatch, make):
     train(make(), rooms, tmp_path / "whole", epochs=2, batch_size=32)
     at_step(monkeypatch, 5, lambda: signal.raise_signal(signal.SIGINT))
@@ -90,7 +92,9 @@ def test_ctrl_c_saves_and_the_run_resumes_exactly(rooms, tmp_path, monkeypatch, 
 
 
 def command(rooms, out, *launcher):
-    words = f"-m echodiffusion.cli train {rooms.folder} --out {out} --set width=32 --set blocks=1 --set steps=1 --resume"
+    words = (
+        f"-m echodiffusion.cli train {rooms.folder} --out {out} --set width=32 --set blocks=1 --set steps=1 --resume"
+    )
     return [sys.executable, *launcher, *words.split()]
 
 
@@ -136,13 +140,21 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(rooms, tmp_path, monkeypatc
 
 @pytest.mark.slow
 def test_two_processes_train_and_agree_with_one_on_the_metrics(rooms, tmp_path):
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
     subprocess.run([*command(rooms, tmp_path, *launcher), "--epochs", "2"], check=True, env=CPU, timeout=300)
     assert read_run(tmp_path)[0].samples == 2 * len(rooms["train"])
     words = f"-m echodiffusion.cli evaluate {tmp_path} --data {rooms.folder} --split train --json".split()
     two = json.loads(subprocess.check_output([sys.executable, *launcher, *words], env=CPU, timeout=300))
     one = evaluate(EchoDepthPipeline.from_pretrained(tmp_path, "cpu"), rooms["train"])
-    assert two["samples"] == len(rooms["train"]) and two["scores"][str(tmp_path)] == pytest.approx(one.metrics, abs=1e-5)
+    assert two["samples"] == len(rooms["train"]) and two["scores"][str(tmp_path)] == pytest.approx(
+        one.metrics, abs=1e-5
+    )
 
 
 def free_port():
@@ -155,13 +167,18 @@ def test_fine_tuning_keeps_the_models_ears_and_takes_the_datas_range(tmp_path):
     pipe, data = EchoDepthPipeline.from_pretrained(), load_dataset(tmp_path)
     before = evaluate(pipe, data["train"])["rmse"]
     train(pipe, data, epochs=1, lr=1e-5)
-    assert (pipe.settings.window, pipe.settings.max_depth) == (2646, 30) and "simulated rooms, then BatVision" in repr(pipe)
+    assert (pipe.settings.window, pipe.settings.max_depth) == (2646, 30) and "simulated rooms, then BatVision" in repr(
+        pipe
+    )
     assert evaluate(pipe, data["train"])["rmse"] == pytest.approx(before, rel=0.1)  # it did not start afresh
 
 
 def test_muon_matches_pytorchs_on_a_matrix():
     ours, theirs = (torch.nn.Parameter(torch.zeros(24, 40)) for _ in range(2))
-    optimizers = steps.Muon([ours], 0.01, 0.1), torch.optim.Muon([theirs], 0.01, 0.1, 0.9, adjust_lr_fn="match_rms_adamw")
+    optimizers = (
+        steps.Muon([ours], 0.01, 0.1),
+        torch.optim.Muon([theirs], 0.01, 0.1, 0.9, adjust_lr_fn="match_rms_adamw"),
+    )
     for gradient in torch.randn(3, 24, 40, generator=torch.Generator().manual_seed(0)):
         for weight, optimizer in zip((ours, theirs), optimizers):
             weight.grad = gradient.clone()
