@@ -28,7 +28,7 @@ website:
           - guides/differences.ipynb
           - guides/limits.ipynb
           - guides/contributing.ipynb
-          - 38_api.ipynb
+          - 39_api.ipynb
       - section: Sound and pictures
         contents: "0[1-3]_*.ipynb"
       - section: The simulator
@@ -38,12 +38,12 @@ website:
       - section: Models
         contents:
           - auto: "1[5-9]_*.ipynb"
-          - auto: "2[0-4]_*.ipynb"
+          - auto: "2[0-5]_*.ipynb"
       - section: Predicting and training
         contents:
-          - auto: "2[5-9]_*.ipynb"
-          - auto: "3[0-2]_*.ipynb"
+          - auto: "2[6-9]_*.ipynb"
+          - auto: "3[0-3]_*.ipynb"
       - section: Tools
-        contents: "3[3-7]_*.ipynb"
+        contents: "3[4-8]_*.ipynb"
 
 metadata-files: [nbdev.yml]

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['WAV2VEC', 'load_wav2vec', 'frozen_wav2vec', 'listen', 'ProbabilityEmbedder', 'EmbedAdapter', 'EWDE']
 
-# %% ../nbs/17_ewde.ipynb #e917c748
+# %% ../nbs/17_ewde.ipynb #d28ef06d
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from .settings import InputError
 
@@ -30,12 +31,29 @@ def load_wav2vec(name: str = WAV2VEC) -> Any:
     except OSError as error:
         raise InputError(f"cannot load {name} (380 MB, downloaded once): {str(error).splitlines()[0]}") from None
 
-# %% ../nbs/17_ewde.ipynb #e7e052a7
+# %% ../nbs/17_ewde.ipynb #c3945593
+class _ShortPositions(nn.Module):
+    "wav2vec's position layer is 128 frames wide, and an echo has 8. This skips the taps that would see only padding."
+
+    def __init__(self, conv: nn.Conv1d) -> None:
+        super().__init__()
+        self.weight, self.bias, self.groups = nn.Parameter(conv.weight.detach()), conv.bias, conv.groups
+
+    def forward(self, x: Tensor) -> Tensor:
+        frames, middle = x.shape[1], self.weight.shape[2] // 2
+        reach = min(frames - 1, middle)
+        taps = self.weight[..., middle - reach : middle + reach + 1]
+        return F.gelu(F.conv1d(x.mT, taps, self.bias, padding=reach, groups=self.groups)[..., :frames]).mT
+
+# %% ../nbs/17_ewde.ipynb #6570c0c5
 @cache
-def frozen_wav2vec(name: str, device: torch.device) -> Any:
-    "One frozen copy, shared by every model and saved with none."
-    with torch.inference_mode(False), torch.random.fork_rng([]):
-        return load_wav2vec(name).eval().requires_grad_(False).to(device)
+def frozen_wav2vec(name: str, device: torch.device, halved: bool = False) -> Any:
+    "One frozen copy, shared by every model and saved with none. `halved` keeps it in bfloat16."
+    with torch.inference_mode(False), torch.random.fork_rng([]), torch.autocast("cpu", enabled=False):
+        wav2vec = load_wav2vec(name)
+        wav2vec.encoder.pos_conv_embed = _ShortPositions(wav2vec.encoder.pos_conv_embed.conv)
+        wav2vec.set_attn_implementation("eager")  # the fused kernel is slower on so few frames
+        return wav2vec.eval().requires_grad_(False).to(device, torch.bfloat16 if halved else torch.float32)
 
 
 def listen(wav2vec: Any, echo: Tensor) -> Tensor:

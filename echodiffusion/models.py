@@ -4,10 +4,13 @@
 
 # %% auto #0
 __all__ = ['Criterion', 'masked_mean', 'shrink', 'l1_loss', 'log_loss', 'balanced_loss', 'DepthModel', 'attend', 'best_device',
-           'describe_device', 'fast_dtype', 'autocast']
+           'describe_device', 'fast_dtype', 'autocast', 'reuse_memory', 'infer']
 
-# %% ../nbs/15_models.ipynb #82d0bae4
+# %% ../nbs/15_models.ipynb #3b288ee4
+import ctypes
+import platform
 from collections.abc import Callable
+from functools import cache
 from typing import Any, ClassVar
 
 import torch
@@ -48,12 +51,13 @@ def balanced_loss(predicted: Tensor, depth: Tensor) -> Tensor:
     relative = error.abs() / (predicted.detach() + depth + 1e-3)
     return ((masked_mean(error.square(), depth) + 1e-6).sqrt() + 4 * masked_mean(relative, depth)).mean()
 
-# %% ../nbs/15_models.ipynb #a3afa800
+# %% ../nbs/15_models.ipynb #b197cf29
 class DepthModel(nn.Module):
     "Waveforms (N, 2, window) in, metres (N, 128, 128) out. Each model has its own front end."
 
     Config: ClassVar[type]
     frozen: str | None = None  # the name of the frozen network behind `embed`, if there is one
+    mixed = False  # whether a CPU predicts in bfloat16, if it has it
 
     def __init__(self, config: Any, settings: Settings) -> None:
         super().__init__()
@@ -76,11 +80,11 @@ class DepthModel(nn.Module):
     def calibrate(self, echo: Tensor, depth: Tensor) -> None:
         "Fit whatever must not be fitted on training rooms. Training calls this last, with validation samples."
 
-# %% ../nbs/15_models.ipynb #b559473d
+# %% ../nbs/15_models.ipynb #c7fb9636
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     "Attention over (N, heads, tokens, width), by the fastest route."
     width = q.shape[-1]
-    if q.is_cpu and k.shape[-2] <= 256:  # on short sequences the CPU's fused kernel is several times slower
+    if q.is_cpu and k.shape[-2] < 256:  # on short sequences the CPU's fused kernel is several times slower
         return ((q * width**-0.5) @ k.mT).softmax(-1) @ v
     if width % 8:  # fused GPU kernels need a multiple of 8, and zeros change nothing
         q, k, v = (nn.functional.pad(x, (0, -width % 8)) for x in (q, k, v))
@@ -104,8 +108,24 @@ def fast_dtype(device: torch.device) -> torch.dtype:
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     return torch.bfloat16 if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else torch.float32
 
-# %% ../nbs/15_models.ipynb #657b5969
+# %% ../nbs/15_models.ipynb #e5a5511e
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     "Mixed precision in `dtype`; float32 turns it off."
     mixed = dtype != torch.float32
     return torch.autocast(device.type, dtype if mixed else None, enabled=mixed)
+
+
+@cache
+def reuse_memory() -> None:
+    "Have glibc keep freed tensors' pages. Faulting them in again at every step costs a fifth of a CPU's time."
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((-3, 2**25), (-1, 2**29)):  # M_MMAP_THRESHOLD and M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+@torch.no_grad()
+def infer(model: DepthModel, echo: Tensor, features: Tensor | None = None) -> Tensor:
+    "The model's depth maps, in the precision that it predicts in."
+    reuse_memory()
+    with autocast(echo.device, fast_dtype(echo.device) if model.mixed and echo.is_cpu else torch.float32):
+        return model(echo, features)

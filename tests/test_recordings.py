@@ -194,7 +194,8 @@ def test_a_train_of_chirps_is_averaged():
         load_echo(played([Pose(2, 1.5)] * n, noise, 1.00002), RATE) for n, noise in ((1, 0), (1, 0.1), (8, 0.1))
     )
     assert (one.chirps, many.chirps) == (1, 8)
-    assert many.echo[:, 2000:].std() < 0.85 * one.echo[:, 2000:].std()
+    room, once, averaged = (x.echo[:, 1500:].var() / x.echo[:, :200].var() for x in (clean, one, many))
+    assert averaged - room < (once - room) / 4  # an eighth of the noise, in theory
     assert abs(np.fft.rfft(many.echo[0, :200])).sum() / many.echo[0, :200].std() == pytest.approx(
         abs(np.fft.rfft(clean.echo[0, :200])).sum() / clean.echo[0, :200].std(), rel=0.03
     )  # no treble is lost to misalignment
