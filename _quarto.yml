@@ -1,5 +1,6 @@
 project:
   type: website
+  output-dir: _docs
 
 format:
   html:
@@ -8,7 +9,9 @@ format:
     toc: true
     code-overflow: scroll
     html-math-method: mathml
-  commonmark: default
+    grid: {body-width: 1000px, sidebar-width: 230px, margin-width: 170px}
+
+filters: [readme-links.lua]
 
 website:
   title: EchoDiffusion
@@ -45,5 +48,3 @@ website:
           - auto: "3[0-3]_*.ipynb"
       - section: Tools
         contents: "3[4-8]_*.ipynb"
-
-metadata-files: [nbdev.yml]

@@ -15,9 +15,9 @@ import torch
 from numba import njit
 from torch import Tensor
 
-# %% ../nbs/18_attention.ipynb #b1f0b163
+# %% ../nbs/18_attention.ipynb #6ab67d8a
 _kernel = njit(cache=True, fastmath=True, nogil=True)
-_POLYNOMIAL = tuple(np.float32([1.0, 0.693121, 0.2402235, 0.05592198, 0.00966637]))
+_POLYNOMIAL = tuple(map(np.float32, (1.0, 0.693121, 0.2402235, 0.05592198, 0.00966637)))
 
 
 @_kernel

@@ -15,12 +15,13 @@ from .models import DepthModel
 from .settings import SIZE, Settings
 from .spectrograms import normalise, spectrogram, stft_window
 
-# %% ../nbs/22_baselines.ipynb #05681d88
+# %% ../nbs/22_baselines.ipynb #4c525f57
 @dataclass(frozen=True)
 class BaselineConfig:
     "The baselines' architectures are fixed by their papers."
 
     level: bool = True  # normalise each echo's level, which their papers do not
+    near: bool = True  # start at a fifth of the greatest depth, as our other models do, and not at half
 
 
 def _front_end(model: DepthModel, echo: Tensor, size: tuple[int, int] | None) -> Tensor:
@@ -35,12 +36,15 @@ def _normed(conv: nn.Conv2d | nn.ConvTranspose2d, leak: float = 0.0) -> nn.Seque
 def _up(inputs: int, outputs: int) -> nn.Sequential:
     return _normed(nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=False))
 
-# %% ../nbs/22_baselines.ipynb #e45f59b9
-def _initialise(module: nn.Module) -> None:
-    if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
-        nn.init.normal_(module.weight, 0, 0.02)
+# %% ../nbs/22_baselines.ipynb #436826ee
+def _initialise(model: DepthModel) -> None:
+    layers = [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d)]
+    for layer in layers:
+        nn.init.normal_(layer.weight, 0, 0.02)
+    if model.config.near and layers[-1].bias is not None:
+        nn.init.constant_(layers[-1].bias, -1.5)
 
-# %% ../nbs/22_baselines.ipynb #8d397098
+# %% ../nbs/22_baselines.ipynb #b658dafe
 class EchoNet(DepthModel):
     "The audio branch of Parida et al. 2021: squeeze the spectrogram to one vector, then unfold that into a picture."
 
@@ -57,17 +61,17 @@ class EchoNet(DepthModel):
             *(_up(a, b) for a, b in zip(widths, widths[1:])),
             nn.ConvTranspose2d(16, 1, 4, 2, 1),
         )
-        self.apply(_initialise).train()
+        _initialise(self.train())
 
     def forward(self, echo: Tensor, features: Tensor | None = None) -> Tensor:
         code = self.encoder(_front_end(self, echo, None)).flatten(1)
         return self.decoder(code[..., None, None])[:, 0].float().sigmoid() * self.settings.max_depth
 
-# %% ../nbs/22_baselines.ipynb #bcd2cb90
+# %% ../nbs/22_baselines.ipynb #e19bfaf9
 class BatNet(DepthModel):
     "Brunetto et al. 2023: a pix2pix UNet that translates the spectrogram into the depth map."
 
-    Config = BaselineConfig
+    Config, mixed = BaselineConfig, True
 
     def __init__(self, config: BaselineConfig, settings: Settings) -> None:
         super().__init__(config, settings)
@@ -79,7 +83,7 @@ class BatNet(DepthModel):
         self.up = nn.ModuleList(
             [_up(2 * b, a) for a, b in zip(widths, widths[1:])][::-1] + [nn.ConvTranspose2d(128, 1, 4, 2, 1)]
         )
-        self.apply(_initialise)
+        _initialise(self)
 
     def forward(self, echo: Tensor, features: Tensor | None = None) -> Tensor:
         x, skips = _front_end(self, echo, (SIZE, SIZE)), []

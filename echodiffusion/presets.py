@@ -38,7 +38,7 @@ class Preset(NamedTuple):
     tuned: Recipe
     published: Recipe | None = None
 
-# %% ../nbs/25_presets.ipynb #c4d1744e
+# %% ../nbs/25_presets.ipynb #251df68a
 _SMALL = {
     "size": (32, 128),
     "dense": True,
@@ -55,14 +55,14 @@ _SMALL = {
     "regressor_size": 32,
 }
 _PAPER = Recipe(1e-4, 32, 150, "adamw", 5e-4, l1_loss, True, {"noise": False, "log": False})
-_ECHONET = Recipe(1e-4, 64, 300, "adam", 5e-4, log_loss, True, {"level": False})
-_BATNET = Recipe(1e-3, 128, 80, "adamw", 0.01, l1_loss, True, {"level": False})
+_ECHONET = Recipe(1e-4, 64, 300, "adam", 5e-4, log_loss, True, {"level": False, "near": False})
+_BATNET = Recipe(1e-3, 128, 80, "adamw", 0.01, l1_loss, True, {"level": False, "near": False})
 PRESETS = {
     "tof": Preset("tof.TimeOfFlight", {}, Recipe(5e-3, 64, optimizer="muon", weight_decay=0.1)),
     "paper": Preset("paper.EchoDiffusion", {}, Recipe(5e-4, 32), _PAPER),
     "paper-small": Preset("paper.EchoDiffusion", _SMALL, Recipe(8e-3, 64, optimizer="muon", weight_decay=0.1), _PAPER),
-    "echonet": Preset("baselines.EchoNet", {}, Recipe(2e-3, 64), _ECHONET),
-    "batnet": Preset("baselines.BatNet", {}, Recipe(1e-3, 32), _BATNET),
+    "echonet": Preset("baselines.EchoNet", {}, Recipe(1e-3, 64), _ECHONET),
+    "batnet": Preset("baselines.BatNet", {}, Recipe(3e-4, 16), _BATNET),
 }
 
 # %% ../nbs/25_presets.ipynb #618b415a

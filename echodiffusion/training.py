@@ -80,16 +80,17 @@ def batch_rows(count: int, size: int, seed: int, step: int) -> np.ndarray:
     epoch, place = divmod(step, math.ceil(count / size))
     return _order(count, seed, epoch).take(range(place * size, place * size + size), mode="wrap")
 
-# %% ../nbs/32_training.ipynb #db38f065
+# %% ../nbs/32_training.ipynb #78380411
 @torch.no_grad()
-def _validate(model: DepthModel, val: Batches) -> dict[str, float]:
+def _validate(model: DepthModel, val: Batches, most: int) -> dict[str, float]:
     model.eval()
     for buffer in model.buffers():  # each process has its own batch-norm statistics; the first one's are saved
         broadcast(buffer)
-    batches = (val[index] for index in my_share(val.split, 32))
+    rows = np.arange(0, len(val.split), math.ceil(len(val.split) / most))
+    batches = (val[rows[index]] for index in my_share(val.split.select(rows), 32))
     return average(image_metrics(infer(model, echo, features).cpu(), depth.cpu()) for echo, depth, features in batches)
 
-# %% ../nbs/32_training.ipynb #f9209f8e
+# %% ../nbs/32_training.ipynb #8f3db08d
 def _reporters(out: Path, tensorboard: bool, stack: ExitStack) -> Iterator[Callable[[Run], Any]]:
     "Whatever should hear of each validation: a live curve in a notebook, a line in a log, TensorBoard."
     if "ipykernel" in sys.modules:
@@ -98,7 +99,7 @@ def _reporters(out: Path, tensorboard: bool, stack: ExitStack) -> Iterator[Calla
 
         pyplot.close(pyplot.figure())  # tells the notebook how to show figures
         curve = display({"text/plain": ""}, raw=True, display_id=True)
-        yield lambda run: curve.update(run.plot())
+        yield lambda run: len(run.history) > 1 and curve.update(run.plot())
     elif not sys.stderr.isatty():
         yield lambda run: print(run, file=sys.stderr)
     if tensorboard:
@@ -107,10 +108,12 @@ def _reporters(out: Path, tensorboard: bool, stack: ExitStack) -> Iterator[Calla
         writer = stack.enter_context(SummaryWriter(str(out / "tensorboard")))
         yield lambda run: [writer.add_scalar(name, value, run.samples) for name, value in run.history[-1].items()]
 
-# %% ../nbs/32_training.ipynb #379e14df
+# %% ../nbs/32_training.ipynb #31c002c1
 def _review(pipe: EchoDepthPipeline, run: Run, val: Batches, out: Path, epochs: float) -> None:
     "Validate, add a row to the history, and save the weights if they are the best so far."
-    best, scores, recipe = run.best, _validate(pipe.model, val), run.plan["recipe"]
+    first = run.history[0]["samples"] if run.history else run.samples  # so that every validation has the same samples
+    most = max(64, int(first) // 8) if run.plan["minutes"] else len(val.split)
+    best, scores, recipe = run.best, _validate(pipe.model, val, most), run.plan["recipe"]
     row = {"epoch": epochs, "samples": run.samples, "seconds": run.seconds, "loss": float(np.mean(run.losses))}
     run.history, run.losses = [*run.history, row | scores], []
     if processes().is_main_process and (scores["rmse"] < best or recipe == "published"):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['colour', 'sheet', 'live', 'draw_room', 'room_explorer', 'window_explorer', 'noise_explorer', 'upload_explorer']
 
-# %% ../nbs/36_widgets.ipynb #74d2b1da
+# %% ../nbs/36_widgets.ipynb #50e2e0c3
 import html
 import io
 from collections.abc import Callable
@@ -23,13 +23,15 @@ from PIL import Image, ImageDraw
 from .audio import RATE, cut, find_onset
 from .backbone import noise_schedule
 from .pipeline import EchoDepthPipeline
+from .recordings import AUDIO_SUFFIXES
 from .rigs import Rig, record
 from .rooms import Pose, Room, render_depth
 from .settings import InputError
 from .spectrograms import normalise, spectrogram
 
-# %% ../nbs/36_widgets.ipynb #0cb0c527
+# %% ../nbs/36_widgets.ipynb #a50eec96
 _SIDE = 220  # pixels
+_FIT = {"max_width": "100%", "align_self": "flex-start"}
 
 
 def colour(values: np.ndarray, low: float, high: float, colours: str = "viridis") -> Image.Image:
@@ -47,15 +49,19 @@ def sheet(panels: dict[str, Image.Image], columns: int = 3) -> Image.Image:
         ImageDraw.Draw(page).text((x, y + 3), caption, "black", font_size=12)
     return page
 
-# %% ../nbs/36_widgets.ipynb #65db4184
+# %% ../nbs/36_widgets.ipynb #6a5bf62f
+def _png(picture: Image.Image) -> bytes:
+    file = io.BytesIO()
+    picture.save(file, "png", compress_level=1)
+    return file.getvalue()
+
+
 def live(draw: Callable[..., Image.Image], **controls: Any) -> widgets.VBox:
     "`controls` above a picture that `draw` makes from their values, and makes again when one moves."
-    picture = widgets.Image(format="png", layout={"max_width": "690px", "object_fit": "contain"})
+    picture = widgets.Image(format="png", layout=_FIT)
 
     def update(*_: object) -> None:
-        file = io.BytesIO()
-        draw(**{name: control.value for name, control in controls.items()}).save(file, "png", compress_level=1)
-        picture.value = file.getvalue()
+        picture.value = _png(draw(**{name: control.value for name, control in controls.items()}))
 
     for name, control in controls.items():
         control.description, control.continuous_update = name, False
@@ -87,7 +93,14 @@ def _plan(room: Room, pose: Pose) -> Image.Image:
         pen.line([(x, _SIDE - y) for x, y in (shape[:, :2] - low) * scale], ink, 1 + 2 * (shape is view))
     return panel
 
-# %% ../nbs/36_widgets.ipynb #6caf4eb7
+# %% ../nbs/36_widgets.ipynb #e93f026c
+def _answer(depth: np.ndarray, spread: np.ndarray) -> dict[str, Image.Image]:
+    return {
+        "predicted depth, 0 to 6 m": colour(depth, 0, 6),
+        "uncertainty, 0 to 1.5 m": colour(spread, 0, 1.5, "magma"),
+    }
+
+
 def draw_room(room: Room, pipe: EchoDepthPipeline, rig: Rig, x: float, y: float, heading: float) -> Image.Image:
     "What is heard, seen and predicted from one pose."
     pose = Pose(x, y, heading=heading)
@@ -99,8 +112,7 @@ def draw_room(room: Room, pipe: EchoDepthPipeline, rig: Rig, x: float, y: float,
             "left and right ear, 0 to 60 ms": _waveform(echo),
             "left ear, 0 to 22 kHz upwards": _spectrogram(echo),
             "true depth, 0 to 6 m": colour(render_depth(room, pose), 0, 6),
-            "predicted depth, 0 to 6 m": colour(pipe.predict(echo[None])[0], 0, 6),
-            "uncertainty, 0 to 1.5 m": colour(pipe.predict(echo[None], 6)[0].std(0, ddof=1), 0, 1.5, "magma"),
+            **_answer(pipe.predict(echo[None])[0], pipe.predict(echo[None], 6)[0].std(0, ddof=1)),
         }
     )
 
@@ -138,25 +150,22 @@ def noise_explorer(depth: np.ndarray) -> widgets.VBox:
 
     return live(draw, step=widgets.IntSlider(200, min=0, max=999))
 
-# %% ../nbs/36_widgets.ipynb #5d944349
+# %% ../nbs/36_widgets.ipynb #694cd4dc
 def upload_explorer(pipe: EchoDepthPipeline) -> widgets.VBox:
     "Depth from a recording of your own."
-    upload, words, picture = (
-        widgets.FileUpload(accept=".wav,.flac,.ogg,.mp3"),
-        widgets.HTML(),
-        widgets.Image(format="png"),
-    )
+    upload, words = widgets.FileUpload(accept=",".join(AUDIO_SUFFIXES)), widgets.HTML()
+    picture = widgets.Image(format="png", layout=_FIT)
 
     def answer(*_: object) -> None:
+        # Colab has ipywidgets 7, whose uploads are laid out differently.
+        content = upload.value[0]["content"] if isinstance(upload.value, tuple) else upload.data[0]
         with TemporaryDirectory() as folder:
-            recording, figure = Path(folder, "recording"), Path(folder, "depth.png")
-            recording.write_bytes(
-                upload.value[0].content if isinstance(upload.value, tuple) else upload.data[0]
-            )  # Colab has ipywidgets 7
+            recording = Path(folder, "recording")
+            recording.write_bytes(content)
             try:
-                out = pipe(recording, num_samples=16)
-                out.save(figure)
-                message, picture.value = repr(out), figure.read_bytes()
+                out = pipe(recording, num_samples=8)
+                assert out.uncertainty is not None
+                message, picture.value = repr(out), _png(sheet(_answer(out.depth, out.uncertainty)))
             except InputError as error:
                 message, picture.value = str(error).replace(str(recording), "your recording"), b""
         words.value = html.escape(message).replace("\n", "<br>")

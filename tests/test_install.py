@@ -76,4 +76,7 @@ def test_the_documented_commands_run(page, tmp_path, monkeypatch, request):
             shutil.copy(request.getfixturevalue("shared") / "hrtf/MIT_KEMAR_normal_pinna.sofa", "head.sofa")
         assert main(shlex.split(line, comments=True)[1:]) == 0, line
     shutil.rmtree("runs", ignore_errors=True)
-    exec("\n".join(map(shrunk, blocks(page, "python"))), {})
+    for line in re.findall("^accelerate .*", shrunk("".join(blocks(page, "bash"))), re.M):
+        subprocess.run([sys.executable, "-m", "accelerate.commands.accelerate_cli", *shlex.split(line)[1:]], check=True)
+    for block in blocks(page, "python"):
+        subprocess.run([sys.executable, "-c", shrunk(block)], check=True, timeout=300)
