@@ -1,5 +1,7 @@
 # Every target makes the environment that it needs.
 PYTHON ?= python3
+DEMO ?= --out runs/demo
+LAB ?= nbs
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Quarto from the system if it is there, or else from conda-forge.
@@ -11,7 +13,7 @@ GIT_URL := $(shell sed -n 's/^git_url *= *//p' settings.ini)
 .PHONY: demo test test-slow lab docs export
 
 demo: .venv/package
-	$(BIN)/echodiffusion demo --out runs/demo
+	$(BIN)/echodiffusion demo $(DEMO)
 
 test: .venv/dev
 	$(BIN)/ruff check nbs tests setup.py
@@ -22,7 +24,7 @@ test-slow: .venv/dev $(QUARTO_ENV)
 	$(WITH_QUARTO) $(BIN)/pytest -m slow
 
 lab: .venv/dev
-	$(BIN)/jupyter lab nbs
+	$(BIN)/jupyter lab $(LAB)
 
 docs: .venv/dev $(QUARTO_ENV)
 	$(WITH_QUARTO) $(BIN)/nbdev_docs

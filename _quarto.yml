@@ -48,3 +48,4 @@ website:
           - auto: "3[0-3]_*.ipynb"
       - section: Tools
         contents: "3[4-8]_*.ipynb"
+      - 40_replica.ipynb

@@ -127,7 +127,7 @@ def train(
     run = train(pipe, dataset, out, **options)
     processes().print(f"{out}: {run}\nOn the validation split:\n{evaluate(pipe, dataset['val'])}")
 
-# %% ../nbs/37_commands.ipynb #06f17175
+# %% ../nbs/37_commands.ipynb #c3efe77b
 def evaluate(
     models: Sequence[str],
     data: str,
@@ -142,6 +142,8 @@ def evaluate(
     from echodiffusion.evaluation import MEAN_MAP, evaluate, format_table, plot_examples, processes
     from echodiffusion.pipeline import EchoDepthPipeline
 
+    if figure and Path(figure).suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise InputError(f"{figure}: the figure must end in .png, .pdf or .svg")
     samples = load_dataset(data, **options)[split]
     pipes = {
         name: EchoDepthPipeline.from_pretrained(None if name == "shipped" else name, device)
@@ -159,7 +161,11 @@ def evaluate(
         lines = [format_table(rows), f"{first.samples:,} {split} samples of {samples.settings.source}"]
         processes().print("\n".join(lines + [f"{name}: {note}" for name, note in notes.items()]))
     if figure and processes().is_main_process:
-        plot_examples({Path(name).name: pipe for name, pipe in pipes.items()}, samples).savefig(figure, dpi=120)
+        Path(figure).parent.mkdir(parents=True, exist_ok=True)
+        shared = os.path.commonpath([Path(name).absolute().parent for name in pipes])
+        plot_examples({os.path.relpath(name, shared): pipe for name, pipe in pipes.items()}, samples).savefig(
+            figure, dpi=120
+        )
 
 # %% ../nbs/37_commands.ipynb #2a58a4cc
 def demo(out: str = "runs/demo", samples: int = 6000, minutes: float = 2.25) -> None:

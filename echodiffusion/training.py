@@ -188,7 +188,7 @@ def _check_above(least: float, **values: float | None) -> None:
         if value is not None and not least < value < math.inf:
             raise InputError(f"{name} must be more than {least}, not {value}")
 
-# %% ../nbs/32_training.ipynb #dda148e5
+# %% ../nbs/32_training.ipynb #92a2bc31
 def train(
     pipe: EchoDepthPipeline,
     data: Dataset,
@@ -205,6 +205,8 @@ def train(
     tensorboard: bool = False,
 ) -> Run:
     "Train `pipe` in place, or fine-tune it if it is trained, and leave it with the weights that validated best."
+    if not isinstance(data, Dataset):
+        raise InputError("train takes a whole dataset, from load_dataset or simulate_dataset: it needs two splits")
     _check_above(0, epochs=epochs, minutes=minutes, lr=lr)
     _check_above(1, batch_size=batch_size)
     _check_above(-1, seed=seed)

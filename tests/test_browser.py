@@ -5,8 +5,8 @@ import os
 import re
 import secrets
 import shutil
+import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 from urllib.parse import unquote
@@ -31,7 +31,7 @@ def page():
 
 
 def test_the_site_builds_with_no_broken_link_and_fits_a_phone(page):
-    subprocess.run([Path(sys.executable).with_name("nbdev_docs")], cwd=ROOT, check=True)
+    subprocess.run(["make", "docs"], cwd=ROOT, check=True)
     pages = [*ROOT.glob("_docs/*.html"), *ROOT.glob("_docs/guides/*.html")]
     assert len(pages) == len([*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/guides/*.ipynb")])
     page.set_viewport_size({"width": 390, "height": 800})
@@ -46,23 +46,12 @@ def test_the_room_explorer_follows_its_controls(page, tmp_path):
     shutil.copytree(ROOT / "data", tmp_path / "data", ignore=lambda _, names: [n for n in names if "example" not in n])
     (tmp_path / "nbs").mkdir()
     shutil.copy(ROOT / "nbs/36_widgets.ipynb", tmp_path / "nbs")
-    token, home = (
-        secrets.token_hex(),
-        {name: str(tmp_path / name) for name in ("JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR")},
-    )
-    options = [
-        "--no-browser",
-        "--allow-root",
-        "--ip=127.0.0.1",
-        f"--IdentityProvider.token={token}",
-        "--expose-app-in-browser",
-    ]
-    options += [
-        "--LabApp.news_url=None",
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-        "--LabApp.extension_manager=readonly",
-    ]
-    server = subprocess.Popen([sys.executable, "-m", "jupyterlab", *options], cwd=tmp_path, env=os.environ | home)
+    token = secrets.token_hex()
+    home = {name: str(tmp_path / name) for name in ("JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR", "JUPYTERLAB_WORKSPACES_DIR")}
+    options = f"{tmp_path} --no-browser --allow-root --ip=127.0.0.1 --IdentityProvider.token={token}"
+    options += " --expose-app-in-browser --LabApp.news_url=None --LabApp.extension_manager=readonly"
+    options += " --LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"
+    server = subprocess.Popen(["make", "lab", f"LAB={options}"], cwd=ROOT, env=os.environ | home, process_group=0)
     try:
         while not (started := [file for file in tmp_path.glob("*/jpserver-*.json") if file.stat().st_size]):
             assert server.poll() is None
@@ -80,5 +69,5 @@ def test_the_room_explorer_follows_its_controls(page, tmp_path):
         expect(picture).not_to_have_attribute("src", before, timeout=60_000)
         assert picture.screenshot() != pixels
     finally:
-        server.terminate()
+        os.killpg(server.pid, signal.SIGTERM)
         server.wait()

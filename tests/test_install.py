@@ -44,6 +44,12 @@ def test_the_demo_runs_from_an_install(tmp_path, source):
     assert "trained on simulated rooms" in run("echodiffusion", "predict", ROOT / "data/example.wav")
 
 
+def test_make_demo(tmp_path):
+    options = f"DEMO=--out {tmp_path} --samples 100 --minutes 0.1"
+    assert "mean depth map" in subprocess.check_output(["make", "demo", options], cwd=ROOT, text=True)
+    assert (tmp_path / "depth.png").exists()
+
+
 def blocks(page, language):
     text = "\n".join(cell.source for cell in nbformat.read(ROOT / "nbs" / f"{page}.ipynb", 4).cells)
     return re.findall(rf"```{language}\n(.*?)```", text, re.S)
@@ -55,7 +61,7 @@ def shrunk(text):
     return re.sub(r"(minutes[ =])\d+", r"\g<1>0.02", re.sub(r"(epochs[ =])\d+", r"\g<1>1", text))
 
 
-@pytest.mark.parametrize("page", ["index", "guides/hardware", "guides/datasets"])
+@pytest.mark.parametrize("page", ["index", "guides/hardware", "guides/datasets", "guides/results"])
 def test_the_documented_commands_run(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     Path("data").mkdir()

@@ -20,10 +20,7 @@ NOTEBOOKS = sorted([*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/guides/*.ipynb")]
 def test_each_notebook_runs_alone(path):
     notebook = nbformat.read(path, 4)
     assert path.stat().st_size < 1e6
-    notebook.cells = [
-        cell for cell in notebook.cells if cell.cell_type == "code" and "#| eval: false" not in cell.source
-    ]
-    if notebook.cells:
+    if any(cell.cell_type == "code" for cell in notebook.cells):
         NotebookClient(notebook, timeout=400, resources={"metadata": {"path": path.parent}}).execute()
 
 

@@ -12,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+import nbformat
 import pytest
 import torch
 import trees
@@ -187,12 +188,16 @@ def test_muon_matches_pytorchs_on_a_matrix():
 
 
 @pytest.mark.filterwarnings("ignore:.*published scenes")
-def test_table_one_by_the_published_recipes_on_a_visualechoes_tree(tmp_path, capsys):
-    trees.visualechoes(tmp_path / "replica")
-    data, options = load_dataset(tmp_path / "replica"), {"recipe": "published", "epochs": 1, "seeds": 1}
-    reproduce(data, tmp_path / "out", only=["echonet"], **options)
-    results = reproduce(data, tmp_path / "out", only=["echonet", "batnet", "paper", "tof"], **options)
-    assert "3 runs to go: about" in capsys.readouterr().out and len(summarise(results).splitlines()) == 7
-    assert json.loads((tmp_path / "out/paper-0/config.json").read_text())["config"]["noise"] is False
+def test_the_replica_notebook_reaches_table_one_and_can_go_on(tmp_path, capsys):
+    trees.visualechoes(tmp_path / "data/replica")
+    cells = nbformat.read(Path(__file__).parent.parent / "nbs/40_replica.ipynb", 4).cells
+    imports, _, *rest = [cell.source for cell in cells if cell.cell_type == "code" and "#| hide" not in cell.source]
+    names = {"start": True, "folder": tmp_path, "epochs": 1, "seeds": 1}  # in place of the cell of settings
+    exec("\n".join([imports, *rest]), names)
+    assert "3 runs to go: about" in capsys.readouterr().out
+    data, out, rows = names["data"], names["out"], [*names["rows"], "tof"]
+    assert json.loads((out / "paper-0/config.json").read_text())["config"]["noise"] is False
+    results = reproduce(data, out, recipe="published", epochs=1, seeds=1, only=rows)
+    assert "1 runs to go" in capsys.readouterr().out and len(summarise(results).splitlines()) == 7
     with pytest.raises(InputError, match="recipe = published"):
-        reproduce(data, tmp_path / "out", epochs=1)
+        reproduce(data, out, epochs=1)
