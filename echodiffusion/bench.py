@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Timing', 'measure', 'bench_simulation', 'bench_files', 'bench_preset', 'bench']
 
-# %% ../nbs/35_bench.ipynb #a7625c6f
+# %% ../nbs/35_bench.ipynb #8399d3f5
 import subprocess
 import sys
 import threading
@@ -22,6 +22,7 @@ import numpy as np
 import psutil
 import soundfile
 import torch
+from joblib.externals.loky import ProcessPoolExecutor
 
 from .audio import RATE
 from .evaluation import thin
@@ -34,9 +35,9 @@ from .spectrograms import normalise, spectrogram
 from .steps import Batches, Stepper
 from .store import Dataset
 
-# %% ../nbs/35_bench.ipynb #114a5699
+# %% ../nbs/35_bench.ipynb #42e918a9
 class Timing(NamedTuple):
-    "How many of something were done in a second, and the most memory that this process and its children held."
+    "How many of something were done in a second, and the peak memory: the GPU's if it was used, or else the host's."
 
     name: str
     rate: float
@@ -53,7 +54,7 @@ def _resident() -> float:
             total += process.memory_info().rss
     return total / 1e9
 
-# %% ../nbs/35_bench.ipynb #2d8066cd
+# %% ../nbs/35_bench.ipynb #1a52bb73
 def measure(name: str, job: Callable[[], Any], count: float = 1, seconds: float = 3.0) -> Timing:
     "The median rate of `job`, which does `count` things. It is repeated for `seconds`, and its first run is a warm-up."
     done, peaks, times = threading.Event(), [_resident()], list[float]()
@@ -62,6 +63,8 @@ def measure(name: str, job: Callable[[], Any], count: float = 1, seconds: float 
         while not done.wait(0.25):
             peaks.append(_resident())
 
+    if torch.cuda.is_available():
+        torch.cuda.reset_peak_memory_stats()
     threading.Thread(target=watch, daemon=True).start()
     try:
         while not times or (seconds and (len(times) < 3 or sum(times[1:]) < seconds)):
@@ -72,7 +75,8 @@ def measure(name: str, job: Callable[[], Any], count: float = 1, seconds: float 
             times.append(time.perf_counter() - began)
     finally:
         done.set()
-    return Timing(name, count / float(np.median(times[1:] or times)), max(*peaks, _resident()))
+    peak = torch.cuda.max_memory_allocated() / 1e9 or max(*peaks, _resident())
+    return Timing(name, count / float(np.median(times[1:] or times)), peak)
 
 # %% ../nbs/35_bench.ipynb #6c249eeb
 def _pyroomacoustics() -> None:
@@ -142,14 +146,18 @@ def bench_preset(preset: str, data: Dataset, seconds: float) -> Iterator[Timing]
     step = Stepper(pipe.model, recipe, torch.float32)
     yield measure("  on the plain path", lambda: step((*batches[:][:2], None), 0.0), len(split), seconds)
 
-# %% ../nbs/35_bench.ipynb #cb75785e
+# %% ../nbs/35_bench.ipynb #2c1c4892
 def bench(presets: Sequence[str] = tuple(PRESETS), samples: int = 20_000, seconds: float = 3.0) -> Iterator[Timing]:
     "Time every part on the device at hand, starting with the machine's own speed."
+    for preset in presets:
+        get_recipe(preset)  # a mistyped name fails now, and not after a minute
     matrix = torch.randn(2048, 2048, device=best_device())
     yield measure("float32 matrix products, GFLOP", lambda: matrix @ matrix, 2 * 2048**3 / 1e9, seconds)
+    matrix = torch.empty(0)
     with TemporaryDirectory() as name:
         yield from bench_simulation(Path(name), samples, seconds)
         data = Dataset(Path(name) / "rooms")
         yield from bench_files(Path(name), data, seconds)
         for preset in presets:
-            yield from bench_preset(preset, data, seconds)
+            with ProcessPoolExecutor(1) as fresh:  # or one preset's memory would count against the next
+                yield from fresh.submit(lambda p: list(bench_preset(p, data, seconds)), preset).result()

@@ -108,7 +108,7 @@ def fast_dtype(device: torch.device) -> torch.dtype:
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     return torch.bfloat16 if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else torch.float32
 
-# %% ../nbs/15_models.ipynb #e5a5511e
+# %% ../nbs/15_models.ipynb #a5119104
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     "Mixed precision in `dtype`; float32 turns it off."
     mixed = dtype != torch.float32
@@ -116,10 +116,11 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 
 @cache
-def reuse_memory() -> None:
+def reuse_memory(large: bool = False) -> None:
     "Have glibc keep freed tensors' pages. Faulting them in again at every step costs a fifth of a CPU's time."
     if platform.libc_ver()[0] == "glibc":
-        for option, value in ((-3, 2**25), (-1, 2**29)):  # M_MMAP_THRESHOLD and M_TRIM_THRESHOLD
+        # M_MMAP_THRESHOLD and M_TRIM_THRESHOLD; M_MMAP_MAX does the same for tensors over 32 MB
+        for option, value in [(-3, 2**25), (-1, 2**30), *[(-4, 0)] * large]:
             ctypes.CDLL(None).mallopt(option, value)
 
 

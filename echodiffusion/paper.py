@@ -21,7 +21,7 @@ from .regressor import Gather, Regressor
 from .settings import SIZE, InputError, Settings
 from .spectrograms import normalise, spectrogram, stft_window
 
-# %% ../nbs/21_paper.ipynb #ee507cae
+# %% ../nbs/21_paper.ipynb #c51b01bd
 @dataclass(frozen=True)
 class PaperConfig:
     "The paper's model. The defaults are its full size."
@@ -40,7 +40,7 @@ class PaperConfig:
     heads: int = 8
     attention: Sequence[bool] = (True, True, True, False)
     noise: bool = True  # False is the authors' code: one clean pass at t = 1
-    start: int = 250  # the timestep to which prediction noises Z
+    start: int = 200  # the timestep to which prediction noises Z
     steps: int = 1  # guided reverse steps
     denoising_weight: float = 0.2
     regressor_width: int = 64

@@ -142,14 +142,15 @@ def _as_in_training(echoes: Sequence[np.ndarray], rate: int, raw: dict[str, floa
     onset = 2 * lead(rate) - round(raw["onset"] * rate)
     return np.array([raw["peak"] * cut(echo, onset, rate, echo.shape[1]) for echo in echoes])
 
-# %% ../nbs/28_pipeline.ipynb #0b75a748
+# %% ../nbs/28_pipeline.ipynb #a7060b54
 class EchoDepthPipeline(SavedModel):
     "From recordings to depth maps: a model, and all that must happen to sound before the model hears it."
 
     @torch.no_grad()
     def predict(self, echoes: np.ndarray, num_samples: int = 0, seed: int = 0) -> np.ndarray:
         "Depth (N, 128, 128), or samples of it, for echoes (N, 2, window) that are already cut. Nothing is checked."
-        model, size = self.model.eval(), 8 if self.model.mixed and self.device.type == "cpu" else 32
+        model = self.model.eval() if self.model.training else self.model
+        size = 8 if model.mixed and self.device.type == "cpu" else 32
         result = np.empty((len(echoes), *[num_samples] * (num_samples > 0), SIZE, SIZE), np.float32)
         for start in range(0, len(echoes), size):
             echo = torch.as_tensor(echoes[start : start + size], dtype=torch.float32, device=self.device)

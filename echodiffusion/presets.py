@@ -38,7 +38,7 @@ class Preset(NamedTuple):
     tuned: Recipe
     published: Recipe | None = None
 
-# %% ../nbs/25_presets.ipynb #251df68a
+# %% ../nbs/25_presets.ipynb #f06968e7
 _SMALL = {
     "size": (32, 128),
     "dense": True,
@@ -60,7 +60,9 @@ _BATNET = Recipe(1e-3, 128, 80, "adamw", 0.01, l1_loss, True, {"level": False, "
 PRESETS = {
     "tof": Preset("tof.TimeOfFlight", {}, Recipe(5e-3, 64, optimizer="muon", weight_decay=0.1)),
     "paper": Preset("paper.EchoDiffusion", {}, Recipe(5e-4, 32), _PAPER),
-    "paper-small": Preset("paper.EchoDiffusion", _SMALL, Recipe(8e-3, 64, optimizer="muon", weight_decay=0.1), _PAPER),
+    "paper-small": Preset(
+        "paper.EchoDiffusion", _SMALL, Recipe(1.4e-2, 128, optimizer="muon", weight_decay=0.1), _PAPER
+    ),
     "echonet": Preset("baselines.EchoNet", {}, Recipe(1e-3, 64), _ECHONET),
     "batnet": Preset("baselines.BatNet", {}, Recipe(3e-4, 16), _BATNET),
 }

@@ -103,12 +103,12 @@ def _check_clipping(ears: np.ndarray) -> None:
     if stuck > 10 + ears.shape[1] / 1000:
         raise InputError(f"it is clipped ({stuck} samples of the echo are at the limit): lower the volume or the gain")
 
-# %% ../nbs/12_recordings.ipynb #d43313cd
+# %% ../nbs/12_recordings.ipynb #36e71abc
 def _check_echo(echo: np.ndarray, rate: int, symmetric: bool) -> None:
     "Refuse a cut that is not a rising chirp followed by a room's answer to two ears."
     ms, power = rate / 1000, np.square(echo).sum(0)
     early = uniform_filter1d(power[: len(power) // 2], round(3 * ms)).max()
-    if not early > 2.5 * power[len(power) // 2 : round(0.85 * len(power))].mean():
+    if not early > 1.7 * power[len(power) // 2 : round(0.85 * len(power))].mean():
         raise InputError("there is no chirp in it: no short sound stands out from the noise and then dies away")
     # In a sweep the treble arrives after the bass. In a click or a clap they come together.
     size = round(4 * ms)

@@ -141,14 +141,14 @@ class _Objective(nn.Module):
     def forward(self, echo: Tensor, depth: Tensor, features: Tensor | None) -> Tensor:
         return self.model.loss(echo, depth, self.criterion, features)
 
-# %% ../nbs/30_steps.ipynb #5e7b400e
+# %% ../nbs/30_steps.ipynb #13fc78b4
 class Stepper:
     "One optimiser step at a time, in the fastest precision that the device has unless `dtype` says otherwise."
 
     def __init__(self, model: DepthModel, recipe: Recipe, dtype: torch.dtype | None = None) -> None:
         self.model, self.recipe, self.device = model, recipe, next(model.parameters()).device
         self.dtype = dtype or fast_dtype(self.device)
-        reuse_memory()
+        reuse_memory(large=True)
         self.accelerator = Accelerator(device_placement=False, cpu=not torch.cuda.is_available())
         self.objective = self.accelerator.prepare_model(_Objective(model, recipe))
         self.optimizers = make_optimizers(model, recipe)

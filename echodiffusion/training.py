@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SAVE_EVERY', 'batch_rows', 'train']
 
-# %% ../nbs/32_training.ipynb #ad29dcc9
+# %% ../nbs/32_training.ipynb #d1706d2d
 import hashlib
 import math
 import sys
@@ -34,7 +34,7 @@ from echodiffusion.checkpoints import (
     read_run,
     save_checkpoint,
 )
-from .evaluation import average, image_metrics, my_share, processes, thin
+from .evaluation import Tally, my_share, processes, thin
 from .models import DepthModel, infer
 from .pipeline import MODEL_VERSION, EchoDepthPipeline
 from .presets import Recipe, build_model, get_recipe
@@ -80,15 +80,18 @@ def batch_rows(count: int, size: int, seed: int, step: int) -> np.ndarray:
     epoch, place = divmod(step, math.ceil(count / size))
     return _order(count, seed, epoch).take(range(place * size, place * size + size), mode="wrap")
 
-# %% ../nbs/32_training.ipynb #78380411
+# %% ../nbs/32_training.ipynb #bd7bd098
 @torch.no_grad()
 def _validate(model: DepthModel, val: Batches, most: int) -> dict[str, float]:
     model.eval()
     for buffer in model.buffers():  # each process has its own batch-norm statistics; the first one's are saved
         broadcast(buffer)
     rows = np.arange(0, len(val.split), math.ceil(len(val.split) / most))
-    batches = (val[rows[index]] for index in my_share(val.split.select(rows), 32))
-    return average(image_metrics(infer(model, echo, features).cpu(), depth.cpu()) for echo, depth, features in batches)
+    tally = Tally()
+    for index in my_share(val.split.select(rows), 32):
+        echo, depth, features = val[rows[index]]
+        tally.add(infer(model, echo, features).cpu(), depth.cpu())
+    return tally.result()[0]
 
 # %% ../nbs/32_training.ipynb #8f3db08d
 def _reporters(out: Path, tensorboard: bool, stack: ExitStack) -> Iterator[Callable[[Run], Any]]:

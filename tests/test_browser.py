@@ -47,7 +47,10 @@ def test_the_room_explorer_follows_its_controls(page, tmp_path):
     (tmp_path / "nbs").mkdir()
     shutil.copy(ROOT / "nbs/36_widgets.ipynb", tmp_path / "nbs")
     token = secrets.token_hex()
-    home = {name: str(tmp_path / name) for name in ("JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR", "JUPYTERLAB_WORKSPACES_DIR")}
+    home = {
+        name: str(tmp_path / name)
+        for name in ("JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR", "JUPYTERLAB_WORKSPACES_DIR")
+    }
     options = f"{tmp_path} --no-browser --allow-root --ip=127.0.0.1 --IdentityProvider.token={token}"
     options += " --expose-app-in-browser --LabApp.news_url=None --LabApp.extension_manager=readonly"
     options += " --LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 from echodiffusion import EchoDepthPipeline, evaluate, simulate_dataset, train
-from echodiffusion.evaluation import evaluate_uncertainty
+from echodiffusion.datasets import read_depth
+from echodiffusion.evaluation import METRICS, evaluate_uncertainty, image_metrics, mean_depth_map
+from echodiffusion.layouts import Item
 from echodiffusion.recordings import read_audio
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.card
 
 
 @pytest.fixture(scope="module")
@@ -52,3 +54,11 @@ def test_fine_tuning_on_500_beats_starting_afresh_on_2000(unseen):
     scores = [evaluate(pipe, many["test"])["rmse"] for pipe in (tuned, fresh, EchoDepthPipeline.from_pretrained())]
     print("\nfine-tuned, from nothing, and as shipped:", np.round(scores, 3))
     assert scores[0] < scores[1]
+
+
+def test_the_real_pair_beats_the_simulated_mean_map(shared, rooms):
+    truth = read_depth(Item((), shared / "batvision_v2/depth_47.npy", "", "test"), "mm").clip(0, 30)[None]
+    out = EchoDepthPipeline.from_pretrained()(shared / "batvision_v2/audio_47.wav")
+    [scores] = image_metrics(out.depth, truth)
+    print(f"\n{out}\n{dict(zip(METRICS, scores.round(3).tolist()))}")
+    assert scores[0] < image_metrics(mean_depth_map(rooms["train"]), truth)[0, 0]
