@@ -93,10 +93,10 @@ def _validate(model: DepthModel, val: Batches, most: int) -> dict[str, float]:
         tally.add(infer(model, echo, features).cpu(), depth.cpu())
     return tally.result()[0]
 
-# %% ../nbs/32_training.ipynb #8f3db08d
+# %% ../nbs/32_training.ipynb #8633ad45
 def _reporters(out: Path, tensorboard: bool, stack: ExitStack) -> Iterator[Callable[[Run], Any]]:
     "Whatever should hear of each validation: a live curve in a notebook, a line in a log, TensorBoard."
-    if "ipykernel" in sys.modules:
+    if "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel"):
         from IPython.display import display
         from matplotlib import pyplot
 
