@@ -128,6 +128,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'echodiffusion/evaluation.py'),
                                           'echodiffusion.evaluation._as_trained': ( 'evaluation.html#_as_trained',
                                                                                     'echodiffusion/evaluation.py'),
+                                          'echodiffusion.evaluation._disconnect': ( 'evaluation.html#_disconnect',
+                                                                                    'echodiffusion/evaluation.py'),
                                           'echodiffusion.evaluation.evaluate': ('evaluation.html#evaluate', 'echodiffusion/evaluation.py'),
                                           'echodiffusion.evaluation.evaluate_uncertainty': ( 'evaluation.html#evaluate_uncertainty',
                                                                                              'echodiffusion/evaluation.py'),

@@ -6,7 +6,9 @@
 __all__ = ['METRICS', 'MEAN_MAP', 'image_metrics', 'thin', 'mean_depth_map', 'read_batch', 'processes', 'my_share', 'Tally',
            'format_table', 'plot_examples', 'Evaluation', 'evaluate', 'evaluate_uncertainty']
 
-# %% ../nbs/29_evaluation.ipynb #6d2d417d
+# %% ../nbs/29_evaluation.ipynb #a1161023
+import atexit
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,7 +68,15 @@ def read_batch(split: Split, index: Any, settings: Settings) -> Sample:
         echo = np.pad(echo, ((0, 0), (0, 0), (0, settings.window - echo.shape[-1])))
     return Sample(np.ascontiguousarray(echo[..., : settings.window]), depth)
 
-# %% ../nbs/29_evaluation.ipynb #305bc5ef
+# %% ../nbs/29_evaluation.ipynb #2b3bf6be
+@atexit.register
+def _disconnect() -> None:
+    "Stop the threads that talk to other processes. One still at work as Python exits would abort a finished run."
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        time.sleep(0.2)  # they need the interpreter to let go of their last tensors
+        torch.distributed.destroy_process_group()
+
+
 def processes() -> PartialState:
     "This process's place among those that `accelerate launch` started, if it did."
     return PartialState(cpu=not torch.cuda.is_available())
