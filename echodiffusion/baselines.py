@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['BaselineConfig', 'EchoNet', 'BatNet']
 
-# %% ../nbs/22_baselines.ipynb #bc300c14
+# %% ../nbs/22_baselines.ipynb #693f2861
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from .models import DepthModel
+from .regressor import doubling
 from .settings import SIZE, Settings
 from .spectrograms import normalise, spectrogram, stft_window
 
-# %% ../nbs/22_baselines.ipynb #4c525f57
+# %% ../nbs/22_baselines.ipynb #8494816f
 @dataclass(frozen=True)
 class BaselineConfig:
     "The baselines' architectures are fixed by their papers."
@@ -29,12 +30,8 @@ def _front_end(model: DepthModel, echo: Tensor, size: tuple[int, int] | None) ->
     return image.contiguous(memory_format=torch.channels_last)
 
 
-def _normed(conv: nn.Conv2d | nn.ConvTranspose2d, leak: float = 0.0) -> nn.Sequential:
+def _normed(conv: nn.Conv2d, leak: float = 0.0) -> nn.Sequential:
     return nn.Sequential(conv, nn.BatchNorm2d(conv.out_channels), nn.LeakyReLU(leak, True))
-
-
-def _up(inputs: int, outputs: int) -> nn.Sequential:
-    return _normed(nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=False))
 
 # %% ../nbs/22_baselines.ipynb #436826ee
 def _initialise(model: DepthModel) -> None:
@@ -44,7 +41,7 @@ def _initialise(model: DepthModel) -> None:
     if model.config.near and layers[-1].bias is not None:
         nn.init.constant_(layers[-1].bias, -1.5)
 
-# %% ../nbs/22_baselines.ipynb #b658dafe
+# %% ../nbs/22_baselines.ipynb #6f22dcb7
 class EchoNet(DepthModel):
     "The audio branch of Parida et al. 2021: squeeze the spectrogram to one vector, then unfold that into a picture."
 
@@ -58,7 +55,7 @@ class EchoNet(DepthModel):
         widths = [512, 512, 256, 128, 64, 32, 16]
         self.decoder = nn.Sequential(
             _normed(nn.Conv2d(flat, 512, 1, bias=False)),
-            *(_up(a, b) for a, b in zip(widths, widths[1:])),
+            *(doubling(a, b) for a, b in zip(widths, widths[1:])),
             nn.ConvTranspose2d(16, 1, 4, 2, 1),
         )
         _initialise(self.train())
@@ -67,7 +64,7 @@ class EchoNet(DepthModel):
         code = self.encoder(_front_end(self, echo, None)).flatten(1)
         return self.decoder(code[..., None, None])[:, 0].float().sigmoid() * self.settings.max_depth
 
-# %% ../nbs/22_baselines.ipynb #e19bfaf9
+# %% ../nbs/22_baselines.ipynb #b9304f78
 class BatNet(DepthModel):
     "Brunetto et al. 2023: a pix2pix UNet that translates the spectrogram into the depth map."
 
@@ -79,9 +76,9 @@ class BatNet(DepthModel):
         first = nn.Sequential(nn.Conv2d(2, 64, 4, 2, 1), nn.LeakyReLU(0.2))
         middle = [_normed(nn.Conv2d(a, b, 4, 2, 1, bias=False), 0.2) for a, b in zip(widths, widths[1:])]
         self.down = nn.ModuleList([first, *middle])
-        self.bottom = nn.Sequential(nn.Conv2d(512, 512, 4, 2, 1), nn.ReLU(), _up(512, 512))
+        self.bottom = nn.Sequential(nn.Conv2d(512, 512, 4, 2, 1), nn.ReLU(), doubling(512, 512))
         self.up = nn.ModuleList(
-            [_up(2 * b, a) for a, b in zip(widths, widths[1:])][::-1] + [nn.ConvTranspose2d(128, 1, 4, 2, 1)]
+            [doubling(2 * b, a) for a, b in zip(widths, widths[1:])][::-1] + [nn.ConvTranspose2d(128, 1, 4, 2, 1)]
         )
         _initialise(self)
 

@@ -92,7 +92,14 @@ def predict(
     print(f"model: {pipe}")
     return int(failed)
 
-# %% ../nbs/37_commands.ipynb #357e330e
+# %% ../nbs/37_commands.ipynb #0bc5c5b0
+def _open_model(name: str, device: str | None) -> Any:
+    "The pipeline in a folder or under a Hub id, or the one that the word 'shipped' stands for."
+    from echodiffusion.pipeline import EchoDepthPipeline
+
+    return EchoDepthPipeline.from_pretrained(None if name == "shipped" else name, device)
+
+# %% ../nbs/37_commands.ipynb #b006732a
 def train(
     data: str,
     preset: str | None = None,
@@ -118,7 +125,7 @@ def train(
     if init is None:
         pipe = EchoDepthPipeline.from_preset(preset or "tof", options.get("seed", 0), device, **config)
     else:
-        pipe = EchoDepthPipeline.from_pretrained(None if init == "shipped" else init, device)
+        pipe = _open_model(init, device)
         if config or preset not in (None, pipe.preset):
             raise InputError(f"--init fixes the model, which is {pipe.preset}; leave out --preset and --set")
     out = out or f"runs/{pipe.preset}"
@@ -127,7 +134,7 @@ def train(
     run = train(pipe, dataset, out, **options)
     processes().print(f"{out}: {run}\nOn the validation split:\n{evaluate(pipe, dataset['val'])}")
 
-# %% ../nbs/37_commands.ipynb #c3efe77b
+# %% ../nbs/37_commands.ipynb #351cbfb3
 def evaluate(
     models: Sequence[str],
     data: str,
@@ -140,15 +147,11 @@ def evaluate(
     "Score models on one dataset, beside its mean depth map."
     from echodiffusion.datasets import load_dataset
     from echodiffusion.evaluation import MEAN_MAP, evaluate, format_table, plot_examples, processes
-    from echodiffusion.pipeline import EchoDepthPipeline
 
     if figure and Path(figure).suffix.lower() not in (".png", ".pdf", ".svg"):
         raise InputError(f"{figure}: the figure must end in .png, .pdf or .svg")
     samples = load_dataset(data, **options)[split]
-    pipes = {
-        name: EchoDepthPipeline.from_pretrained(None if name == "shipped" else name, device)
-        for name in models or ["shipped"]
-    }
+    pipes = {name: _open_model(name, device) for name in models or ["shipped"]}
     results = {name: evaluate(pipe, samples) for name, pipe in pipes.items()}
     first = next(iter(results.values()))
     rows = {name: result.metrics for name, result in results.items()} | {MEAN_MAP: first.baseline}
@@ -252,15 +255,14 @@ def inspect(path: str, channels: Sequence[int] | None = None, depth_unit: str | 
         if empty := [name for name, split in data.items() if len(split) == 0]:
             print(f"It has no {' and no '.join(empty)} samples, which training and scoring need.")
 
-# %% ../nbs/37_commands.ipynb #ff8b9a4a
+# %% ../nbs/37_commands.ipynb #9c0fe037
 def export(model: str, path: str) -> None:
     "Export a tof model to ONNX."
     from echodiffusion.export import export_onnx
-    from echodiffusion.pipeline import EchoDepthPipeline
 
     if Path(path).suffix != ".onnx":
         raise InputError(f"{path}: the output must end in .onnx")
-    pipe = EchoDepthPipeline.from_pretrained(None if model == "shipped" else model, "cpu")
+    pipe = _open_model(model, "cpu")
     print(f"{path}: within {export_onnx(pipe, path):.1e} m of PyTorch in onnxruntime; {pipe}")
 
 # %% ../nbs/37_commands.ipynb #2a2055b1
