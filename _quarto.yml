@@ -41,7 +41,7 @@ website:
       - section: Models
         contents:
           - auto: "1[5-9]_*.ipynb"
-          - auto: "2[0-5]_*.ipynb"
+          - auto: "2[0-5]*.ipynb"
       - section: Predicting and training
         contents:
           - auto: "2[6-9]_*.ipynb"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CHECKPOINT', 'Run', 'earlier_run', 'save_checkpoint', 'read_run', 'load_checkpoint', 'deferred_stop']
 
-# %% ../nbs/31_checkpoints.ipynb #15008c2b
+# %% ../nbs/31_checkpoints.ipynb #067db8be
 import csv
 import json
 import signal
@@ -21,6 +21,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from .pipeline import write_tensors
+from .presets import migrate_config
 from .settings import InputError, replacing
 from .steps import Stepper
 
@@ -84,7 +85,7 @@ def save_checkpoint(out: Path, run: Run, stepper: Stepper) -> None:
         with replacing(out / "history.csv") as temporary, open(temporary, "w", newline="") as file:
             csv.writer(file).writerows([run.history[0].keys(), *(row.values() for row in run.history)])
 
-# %% ../nbs/31_checkpoints.ipynb #ff0c1d6e
+# %% ../nbs/31_checkpoints.ipynb #5445b1e9
 def read_run(out: Path) -> tuple[Run, dict[str, Any]]:
     "The run in `out`'s checkpoint, and its loss scaler's state."
     try:
@@ -92,7 +93,9 @@ def read_run(out: Path) -> tuple[Run, dict[str, Any]]:
             metadata = file.metadata()
     except SafetensorError as error:
         raise InputError(f"{out / CHECKPOINT} is damaged ({error})") from None
-    return Run(**json.loads(metadata["run"])), json.loads(metadata["scaler"])
+    run = Run(**json.loads(metadata["run"]))
+    run.plan["config"] = migrate_config(run.plan["preset"], run.plan["config"])
+    return run, json.loads(metadata["scaler"])
 
 # %% ../nbs/31_checkpoints.ipynb #2c082452
 def load_checkpoint(out: Path, plan: dict[str, Any], stepper: Stepper) -> Run:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MODEL_VERSION', 'MAX_SAMPLES', 'write_tensors', 'find_model', 'SavedModel', 'EchoDepthPipeline']
 
-# %% ../nbs/28_pipeline.ipynb #ebc2eff5
+# %% ../nbs/28_pipeline.ipynb #10313091
 import os
 import re
 import warnings
@@ -23,12 +23,12 @@ from safetensors.torch import load_file, save
 from .audio import cut, lead
 from .models import DepthModel, best_device, infer
 from .outputs import DepthOutput
-from .presets import build_model
+from .presets import build_model, migrate_config
 from .recordings import Recording, find_reflections, load_echo
 from .settings import SIZE, InputError, PathLike, Settings, read_json, replacing, write_json
 
-# %% ../nbs/28_pipeline.ipynb #05f638a7
-MODEL_VERSION = 1
+# %% ../nbs/28_pipeline.ipynb #ffe40602
+MODEL_VERSION = 2
 MAX_SAMPLES = 1024
 _FILES = ("config.json", "model.safetensors")
 
@@ -58,7 +58,7 @@ def find_model(name: PathLike | None) -> Path:
         raise InputError(f"{name} is not a model: {cause}")
     return folder
 
-# %% ../nbs/28_pipeline.ipynb #fd2f5620
+# %% ../nbs/28_pipeline.ipynb #31eb7644
 class SavedModel:
     "A model with its preset's name and the record of its training: all that a model folder holds."
 
@@ -76,7 +76,8 @@ class SavedModel:
         folder = find_model(name)
         saved = read_json(folder / "config.json", "model", MODEL_VERSION)
         try:
-            model = build_model(saved["preset"], Settings.from_dict(saved["settings"]), **saved["config"])
+            config = migrate_config(saved["preset"], saved["config"])
+            model = build_model(saved["preset"], Settings.from_dict(saved["settings"]), **config)
             model.load_state_dict(load_file(folder / "model.safetensors"))
             pipe = cls(model, saved["preset"], saved["trained"])
         except (SafetensorError, RuntimeError, KeyError, TypeError) as error:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Block', 'TofConfig', 'Estimator', 'Denoiser', 'TimeOfFlight']
 
-# %% ../nbs/24_tof.ipynb #6c27ab37
+# %% ../nbs/24_tof.ipynb #02c321e0
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .models import Criterion, DepthModel, attend, l1_loss, masked_mean, shrink
+from .planes import Mixture, Planes
 from .settings import SIZE, Settings
 from .tokens import Tokenizer
 
@@ -36,16 +37,18 @@ class Block(nn.Module):
         x = x + self.out(attend(q[:, :, : x.shape[1]], k, v).transpose(1, 2).flatten(2))
         return x + self.mlp(x)
 
-# %% ../nbs/24_tof.ipynb #a9537ab9
+# %% ../nbs/24_tof.ipynb #155261e7
 @dataclass(frozen=True)
 class TofConfig:
-    "The size of the `tof` model."
+    "The size of the `tof` model. The defaults are those of the shipped weights; the preset adds filters and planes."
 
     width: int = 128
     blocks: int = 4
     steps: int = 12  # reverse steps for each sample
+    filters: int = 0  # that slide over the cues
+    planes: int = 0  # how many of the nearest tokens propose one
 
-# %% ../nbs/24_tof.ipynb #b84b8bc0
+# %% ../nbs/24_tof.ipynb #c06ce782
 class Estimator(DepthModel):
     "The single pass: time-of-flight tokens to one best depth map, and the error to expect of it."
 
@@ -54,7 +57,7 @@ class Estimator(DepthModel):
     def __init__(self, config: TofConfig, settings: Settings) -> None:
         super().__init__(config, settings)
         width = config.width
-        self.tokenizer = Tokenizer(settings.rate, settings.window, width)
+        self.tokenizer = Tokenizer(settings.rate, settings.window, width, config.filters)
         self.queries = nn.Parameter(0.3 * torch.randn(16, width))  # one for each part of a 4 x 4 grid over the view
         self.blocks = nn.Sequential(*(Block(width, width // 32) for _ in range(config.blocks)), nn.LayerNorm(width))
         self.unfold = nn.Linear(width, 256)
@@ -62,13 +65,21 @@ class Estimator(DepthModel):
             *(nn.PixelShuffle(2), nn.GELU(), nn.Conv2d(64, 128, 3, padding=1)),
             *(nn.PixelShuffle(2), nn.GELU(), nn.Conv2d(32, 8, 3, padding=1), nn.PixelShuffle(2)),
         )
+        count = min(config.planes, self.tokenizer.count)
+        self.planes = Planes(width, count, self.tokenizer.step) if count else None
+
+    def _estimate(self, echo: Tensor) -> tuple[Tensor, Tensor, Mixture | None]:
+        tokens = self.tokenizer(echo)
+        tokens = self.blocks(torch.cat([self.queries.expand(len(echo), -1, -1), tokens], 1))
+        pixels = self.decoder[:5](self.unfold(tokens[:, :16]).mT.unflatten(2, (4, 4)))
+        mean, scale = self.decoder[5:](pixels).float().split(1, 1)
+        mixture = self.planes(tokens[:, 16:], pixels) if self.planes else None
+        mean = mean + (F.interpolate(mixture.mean(), 32, mode="bilinear") if mixture else 0.5)
+        return torch.cat([mean, (scale - 1.5).clamp(-5, 1)], 1), tokens, mixture
 
     def estimate(self, echo: Tensor) -> tuple[Tensor, Tensor]:
         "Log depth and the log of its expected error (N, 2, 32, 32), and the tokens behind them."
-        tokens = self.tokenizer(echo)
-        tokens = self.blocks(torch.cat([self.queries.expand(len(echo), -1, -1), tokens], 1))
-        maps = self.decoder(self.unfold(tokens[:, :16]).mT.unflatten(2, (4, 4))).float()
-        return torch.stack([maps[:, 0] + 0.5, (maps[:, 1] - 1.5).clamp(-5, 1)], 1), tokens
+        return self._estimate(echo)[:2]
 
     def _metres(self, log_depth: Tensor) -> Tensor:
         return F.interpolate(log_depth, SIZE, mode="bilinear").exp().clamp_max(self.settings.max_depth)
@@ -103,7 +114,7 @@ class Denoiser(nn.Module):
         shape, gate = self.out(x.mT.unflatten(2, (8, 8))).float().unbind(1)
         return shape + gate * noisy  # the gate lets fine noise cancel itself without passing through the patches
 
-# %% ../nbs/24_tof.ipynb #a465c399
+# %% ../nbs/24_tof.ipynb #9e36c760
 class TimeOfFlight(Estimator):
     "The estimate, and a diffusion model of how the truth differs from it."
 
@@ -124,11 +135,12 @@ class TimeOfFlight(Estimator):
     def loss(
         self, echo: Tensor, depth: Tensor, criterion: Criterion = l1_loss, features: Tensor | None = None
     ) -> Tensor:
-        estimate, tokens = self.estimate(echo)
+        estimate, tokens, mixture = self._estimate(echo)
         depth = shrink(depth, 32)
         mean, scale = estimate.unbind(1)
         residual = torch.where(depth > 0, depth.clamp_min(1e-3).log() - mean.detach(), 0) / scale.exp()
-        likelihood = masked_mean(residual.abs() + scale, depth).mean()  # Laplace's
+        miss = (depth / mean.detach().exp() - 1) / scale.exp()
+        likelihood = masked_mean(F.huber_loss(miss, torch.zeros_like(miss), "none", 4.0) + scale, depth).mean()
         few = slice(max(1, len(echo) // 8))  # the denoiser learns enough from an eighth of each batch
         clean = residual[few].detach().clamp(-8, 8) / 2
         noise, t = torch.randn_like(clean), torch.randint(1000, (len(clean),), device=clean.device)
@@ -136,7 +148,7 @@ class TimeOfFlight(Estimator):
             self.scheduler.add_noise(clean, noise, t), t, estimate[few].detach(), tokens[few].detach()
         )
         denoising = masked_mean((velocity - self.scheduler.get_velocity(clean, noise, t)).square(), depth[few]).mean()
-        return criterion(mean.exp(), depth) + 0.1 * likelihood + denoising
+        return criterion(mean.exp(), depth) + 0.1 * likelihood + denoising + (mixture.loss(depth) if mixture else 0)
 
     def _residuals(self, echo: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor]:
         "The log estimate (N, 1, 32, 32) and `count` draws of the truth's offset from it. All echoes share the noise."

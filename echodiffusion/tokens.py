@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['compress_pulses', 'Cues', 'Tokenizer']
 
-# %% ../nbs/23_tokens.ipynb #c1c5aeec
+# %% ../nbs/23_tokens.ipynb #a2922071
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .audio import lead
+from .audio import SPEED_OF_SOUND, lead
 from .spectrograms import normalise
 
 # %% ../nbs/23_tokens.ipynb #3798b3ce
@@ -50,20 +50,23 @@ class Cues(nn.Module):
         scale = 2 * ((left + right) / 2).sigmoid() * (power[:, 0] * power[:, 1]).rsqrt()  # quiet phases count less
         return torch.cat([(left + right) / 4, (left - right) / 2, (a * c + b * d) * scale, (b * c - a * d) * scale], -1)
 
-# %% ../nbs/23_tokens.ipynb #f548dd23
+# %% ../nbs/23_tokens.ipynb #e4fa8956
 class Tokenizer(nn.Module):
     "An echo to tokens (N, tokens, width), one for every 64 samples: 25 cm of range at 44.1 kHz."
 
-    def __init__(self, rate: int, samples: int, width: int) -> None:
+    def __init__(self, rate: int, samples: int, width: int, filters: int = 0) -> None:
         super().__init__()
         self.rate, self.count, self.cues = rate, (samples // _HOP + 1) // _FRAMES, Cues()
-        self.moment = nn.Sequential(nn.Linear(2 * _WINDOW, 128), nn.GELU())
+        self.step = _FRAMES * _HOP / rate * SPEED_OF_SOUND / 2  # metres of range from one token to the next
+        self.filters = nn.Sequential(nn.Conv2d(4, filters, (3, 4), (1, 2), 1), nn.GELU()) if filters else None
+        self.moment = nn.Sequential(nn.Linear(filters * _WINDOW // 4 or 2 * _WINDOW, 128), nn.GELU())
         self.merge = nn.Linear(_FRAMES * 128, width)
         angle = torch.outer(torch.arange(self.count), torch.logspace(0, -2, width // 2))
         self.range = nn.Parameter(0.3 * torch.cat([angle.sin(), angle.cos()], 1))
 
     def forward(self, echo: Tensor) -> Tensor:
         with torch.autocast(echo.device.type, enabled=False):
-            cues = self.cues(compress_pulses(normalise(echo), self.rate))
-        moments = self.moment(cues[:, : _FRAMES * self.count])
-        return self.merge(moments.reshape(len(echo), self.count, -1)) + self.range
+            cues = self.cues(compress_pulses(normalise(echo), self.rate))[:, : _FRAMES * self.count]
+        if self.filters:
+            cues = self.filters(cues.unflatten(2, (4, -1)).transpose(1, 2)).permute(0, 2, 3, 1).flatten(2)
+        return self.merge(self.moment(cues).reshape(len(echo), self.count, -1)) + self.range

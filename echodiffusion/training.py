@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SAVE_EVERY', 'batch_rows', 'train']
 
-# %% ../nbs/32_training.ipynb #d1706d2d
+# %% ../nbs/32_training.ipynb #e7b7c07c
 import hashlib
 import math
 import sys
@@ -37,7 +37,7 @@ from echodiffusion.checkpoints import (
 from .evaluation import Tally, my_share, processes, thin
 from .models import DepthModel, infer
 from .pipeline import MODEL_VERSION, EchoDepthPipeline
-from .presets import Recipe, build_model, get_recipe
+from .presets import Recipe, build_model, get_preset, get_recipe
 from .settings import InputError, PathLike, Settings, read_json
 from .steps import Batches, Stepper
 from .store import Dataset, Split
@@ -178,7 +178,7 @@ def _finish(pipe: EchoDepthPipeline, val: Batches, out: Path) -> None:
     )
     pipe.model.eval().load_state_dict(weights)
 
-# %% ../nbs/32_training.ipynb #37c203a8
+# %% ../nbs/32_training.ipynb #fbd7a837
 def _plan(pipe: EchoDepthPipeline, split: Split, how: Recipe, **budget: Any) -> dict[str, Any]:
     "All that must be the same for a run to be resumed."
     data = hashlib.sha256(b"".join(array.tobytes() for array in thin(split, 16)[:])).hexdigest()[:8]
@@ -186,12 +186,19 @@ def _plan(pipe: EchoDepthPipeline, split: Split, how: Recipe, **budget: Any) -> 
     return model | {"settings": asdict(split.settings), "lr": how.lr, "batch_size": how.batch_size} | budget
 
 
+def _as_started(pipe: EchoDepthPipeline, plan: dict[str, Any]) -> None:
+    "A preset with no setting changed takes those of the run that it resumes."
+    usual = type(pipe.model.config)(**get_preset(pipe.preset).config)
+    if plan["preset"] == pipe.preset and pipe.model.config == usual:
+        pipe.model = build_model(pipe.preset, pipe.settings, **plan["config"]).to(pipe.device)
+
+
 def _check_above(least: float, **values: float | None) -> None:
     for name, value in values.items():
         if value is not None and not least < value < math.inf:
             raise InputError(f"{name} must be more than {least}, not {value}")
 
-# %% ../nbs/32_training.ipynb #92a2bc31
+# %% ../nbs/32_training.ipynb #76fbc1fd
 def train(
     pipe: EchoDepthPipeline,
     data: Dataset,
@@ -222,6 +229,8 @@ def train(
         earlier = [] if resume else earlier_run(folder, overwrite)
         usual = read_run(folder)[0].plan["lr"] if resume else how.lr / (3 if pipe.trained else 1)
         how = replace(how, lr=lr or usual, batch_size=size)
+        if resume and not pipe.trained:
+            _as_started(pipe, read_run(folder)[0].plan)
         _fit_model(pipe.to(state.device) if state.num_processes > 1 else pipe, data.settings, how, seed)
         plan = _plan(pipe, splits[0], how, epochs=epochs, minutes=minutes, seed=seed, recipe=recipe)
         stack.enter_context(torch.random.fork_rng([]))

@@ -131,11 +131,14 @@ def test_the_chirps_that_we_write_are_the_ones_that_we_find(run, tmp_path):
     assert "5 chirp(s)" in out[1] and float(out[2].split()[0]) == pytest.approx(2.02, abs=0.03)
 
 
-def test_export_agrees_with_pytorch_in_onnxruntime(run, rooms):
-    assert run("export shipped tof.onnx")[0] == 0
+@pytest.mark.parametrize("model", ["shipped", "preset"])
+def test_export_agrees_with_pytorch_in_onnxruntime(run, rooms, model):
+    pipe = EchoDepthPipeline.from_pretrained() if model == "shipped" else EchoDepthPipeline.from_preset("tof")
+    pipe.save_pretrained("preset")
+    assert run(f"export {model} tof.onnx")[0] == 0
     session, echoes = onnxruntime.InferenceSession("tof.onnx"), rooms["test"][:4].echo
     depth = [session.run(None, {"echo": echo[None]})[0][0] for echo in echoes]
-    np.testing.assert_allclose(depth, EchoDepthPipeline.from_pretrained().predict(echoes), atol=0.01)
+    np.testing.assert_allclose(depth, pipe.predict(echoes), atol=0.01)
 
 
 @pytest.mark.slow

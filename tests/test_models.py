@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from echodiffusion.audio import RATE
 from echodiffusion.backbone import Backbone, noise_schedule
 from echodiffusion.evaluation import image_metrics, mean_depth_map
 from echodiffusion.models import autocast
+from echodiffusion.pipeline import find_model
 from echodiffusion.presets import PRESETS, build_model
 from echodiffusion.reproduce import ABLATIONS
 from echodiffusion.steps import Batches
@@ -164,12 +166,23 @@ def test_the_mean_map_comes_from_the_training_split(rooms):
     assert baseline == pytest.approx(image_metrics(expected, rooms["test"][:].depth)[:, 0].mean(), rel=1e-4)
 
 
+def test_a_model_of_format_1_predicts_what_it_did(tmp_path):
+    assert json.loads((find_model(None) / "config.json").read_text())["format_version"] == 1
+    EchoDepthPipeline.from_pretrained().save_pretrained(tmp_path)
+    then = [1.816, 2.17, 2.078, 1.979, 3.367, 2.443, 1.156, 1.631, 1.64]  # from release 0.1.0
+    for folder in None, tmp_path:
+        depth = EchoDepthPipeline.from_pretrained(folder, "cpu")(
+            Path(__file__).parent.parent / "data/example.wav"
+        ).depth
+        np.testing.assert_allclose(depth[16::48, 16::48].ravel(), then, atol=0.002)
+
+
 def test_a_bad_model_folder_names_its_cause(tmp_path):
     EchoDepthPipeline.from_preset("tof").save_pretrained(tmp_path)
     (tmp_path / "model.safetensors").write_bytes(b"cut")
     with pytest.raises(InputError, match="damaged"):
         EchoDepthPipeline.from_pretrained(tmp_path)
-    (tmp_path / "config.json").write_text(json.dumps({"format": "echodiffusion-model", "format_version": 2}))
+    (tmp_path / "config.json").write_text(json.dumps({"format": "echodiffusion-model", "format_version": 3}))
     with pytest.raises(InputError, match="upgrade"):
         EchoDepthPipeline.from_pretrained(tmp_path)
     with pytest.raises(InputError, match="no such folder"):

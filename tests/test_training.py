@@ -16,10 +16,14 @@ import nbformat
 import pytest
 import torch
 import trees
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from echodiffusion import EchoDepthPipeline, InputError, evaluate, load_dataset, paper, steps, train, training
 from echodiffusion.checkpoints import read_run
+from echodiffusion.pipeline import write_tensors
+from echodiffusion.presets import build_model, get_recipe
 from echodiffusion.reproduce import reproduce, summarise
 
 CPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
@@ -90,6 +94,38 @@ def test_ctrl_c_saves_and_the_run_resumes_exactly(rooms, tmp_path, monkeypatch, 
     assert read_run(tmp_path / "stopped")[0].step == 6
     train(pipe, rooms, tmp_path / "stopped", epochs=2, batch_size=32, resume=True)  # as a notebook's cell would
     assert same_weights(tmp_path / "whole", tmp_path / "stopped")
+
+
+def test_a_run_of_format_1_resumes_with_its_own_layers(tiny, tmp_path, monkeypatch):
+    old = EchoDepthPipeline.from_preset("tof", device="cpu", blocks=4, filters=0, planes=0)
+    at_step(monkeypatch, 0, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        train(old, tiny, tmp_path, epochs=2)
+    (run, _), path = read_run(tmp_path), tmp_path / "checkpoint.safetensors"
+    run.plan["config"] = {"width": 128, "blocks": 4, "steps": 12}
+    write_tensors(path, load_file(path), {"run": json.dumps(vars(run)), "scaler": "{}"})
+    with pytest.raises(InputError, match="started with config"):
+        train(small(), tiny, tmp_path, epochs=2, resume=True)
+    pipe = EchoDepthPipeline.from_preset("tof", device="cpu")
+    assert train(pipe, tiny, tmp_path, epochs=2, resume=True).step > run.step
+    assert pipe.model.config == old.model.config
+
+
+@given(st.integers(500, 5000), st.floats(0.8, 1.25))
+def test_stretching_keeps_an_echo_and_its_depth_in_step(samples, factor):
+    time = torch.arange(samples)
+    pulse = (-(((time - samples // 2) / 4) ** 2)).exp().expand(1, 2, -1)
+    echo, depth = steps.stretch(pulse, torch.tensor([[[0.0, 1.0]]]), factor)
+    assert echo.shape == pulse.shape and depth[0, 0, 0] == 0 and abs(depth[0, 0, 1] - factor) < 0.06
+    assert abs(echo[0, 0].argmax() - samples // 2 * depth[0, 0, 1]) < 1
+
+
+def test_ablating_ewde_leaves_the_augmentation_alone(tiny):
+    model, heard = build_model("paper-small", tiny.settings, wav2vec=None), []
+    model.loss = lambda echo, *rest, loss=model.loss: heard.append(echo) or loss(echo, *rest)
+    steps.Stepper(model, get_recipe("paper-small"))(steps.Batches(model, tiny["train"])[:2], 0.0)
+    first, second = torch.from_numpy(tiny["train"][:2].echo)
+    assert torch.equal(heard[0], torch.stack([first.flip(0), second]))
 
 
 def command(rooms, out, *launcher):
