@@ -93,7 +93,7 @@ def _training_commands(commands: Any) -> None:
     add("--only", nargs="+", metavar="ROW", help="some rows, such as tof echonet fpn")
     add("--dry-run", action="store_true", help="only estimate the hours")
 
-# %% ../nbs/38_cli.ipynb #0928edc7
+# %% ../nbs/38_cli.ipynb #e6a57adf
 def _using_commands(commands: Any) -> None:
     add = _command(commands, "demo", "simulate, train, score and draw, in under five minutes")
     add("--out", help="default runs/demo")
@@ -103,7 +103,7 @@ def _using_commands(commands: Any) -> None:
         commands, "predict", "turn recordings into depth maps", "--channels", "--seed", "--device", "--overwrite"
     )
     add("recordings", nargs="+", help="WAV, FLAC, OGG or MP3 files, or folders of them")
-    add("--model", help="a folder or a Hub id; by default the shipped weights")
+    add("--model", help="a folder, a Hub id, or 'shipped' (default)")
     add("--out", help="a .npy, .png or .ply file, or a folder; default predictions")
     add("--format", dest="formats", nargs="+", choices=["npy", "png", "ply"], help="for a folder; default npy png")
     add("--num-samples", type=int, help="draw this many depth maps, for an uncertainty at each pixel")

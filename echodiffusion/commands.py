@@ -39,7 +39,14 @@ def _targets(files: list[Path], out: Path, formats: Sequence[str] | None) -> lis
     names = [name if stems[str(name.with_suffix("")).lower()] > 1 else name.with_suffix("") for name in names]
     return [[out / f"{name}.{suffix}" for suffix in formats or ("npy", "png")] for name in names]
 
-# %% ../nbs/37_commands.ipynb #bd68f85f
+# %% ../nbs/37_commands.ipynb #461a2bbf
+def _open_model(name: str, device: str | None) -> Any:
+    "The pipeline in a folder or under a Hub id, or the one that the word 'shipped' stands for."
+    from echodiffusion.pipeline import EchoDepthPipeline
+
+    return EchoDepthPipeline.from_pretrained(None if name == "shipped" else name, device)
+
+
 def _recordings(paths: Sequence[str]) -> list[Path]:
     files = []
     for path in paths:
@@ -56,7 +63,7 @@ def _write(result: DepthOutput, targets: list[Path], fov: float | None) -> None:
         if target.suffix == ".npy" and result.uncertainty is not None:
             replace(result, depth=result.uncertainty).save(target.with_suffix(".uncertainty.npy"))
 
-# %% ../nbs/37_commands.ipynb #932c957f
+# %% ../nbs/37_commands.ipynb #74c0e5d8
 def predict(
     recordings: Sequence[str],
     model: str | None = None,
@@ -68,8 +75,6 @@ def predict(
     **options: Any,
 ) -> int:
     "Write each recording's depth. A bad one is reported and the rest go on; the result is then 1."
-    from echodiffusion.pipeline import EchoDepthPipeline
-
     files = _recordings(recordings)
     targets, failed = _targets(files, Path(out), formats), False
     for target in () if overwrite else (target for several in targets for target in several if target.exists()):
@@ -77,7 +82,7 @@ def predict(
             raise InputError(
                 f"{target} may be the measured depth of the recording beside it; pass --overwrite to replace it"
             )
-    pipe = EchoDepthPipeline.from_pretrained(model, device)
+    pipe = _open_model(model or "shipped", device)
     for file, several in zip(files, targets):
         try:
             result = pipe(file, **options)
@@ -91,13 +96,6 @@ def predict(
         print(f"{file}: depth {span}; {heard} -> {', '.join(map(str, several))}")
     print(f"model: {pipe}")
     return int(failed)
-
-# %% ../nbs/37_commands.ipynb #0bc5c5b0
-def _open_model(name: str, device: str | None) -> Any:
-    "The pipeline in a folder or under a Hub id, or the one that the word 'shipped' stands for."
-    from echodiffusion.pipeline import EchoDepthPipeline
-
-    return EchoDepthPipeline.from_pretrained(None if name == "shipped" else name, device)
 
 # %% ../nbs/37_commands.ipynb #b006732a
 def train(
@@ -134,7 +132,7 @@ def train(
     run = train(pipe, dataset, out, **options)
     processes().print(f"{out}: {run}\nOn the validation split:\n{evaluate(pipe, dataset['val'])}")
 
-# %% ../nbs/37_commands.ipynb #351cbfb3
+# %% ../nbs/37_commands.ipynb #eabbf877
 def evaluate(
     models: Sequence[str],
     data: str,
