@@ -87,6 +87,13 @@ class Estimator(DepthModel):
     def forward(self, echo: Tensor, features: Tensor | None = None) -> Tensor:
         return self._metres(self.estimate(echo)[0][:, :1])[:, 0]
 
+# %% ../nbs/24_tof.ipynb #545bebfb
+def _velocity_scheduler() -> Any:
+    from diffusers import DDIMScheduler  # slow to import, and a single estimate does without it
+
+    options = {"prediction_type": "v_prediction", "timestep_spacing": "trailing", "clip_sample": False}
+    return DDIMScheduler(beta_schedule="squaredcos_cap_v2", **options)
+
 # %% ../nbs/24_tof.ipynb #d88a2ecd
 class Denoiser(nn.Module):
     "Predicts the velocity of a noisy residual map (N, 32, 32), given the estimate and the echo's tokens."
@@ -127,10 +134,7 @@ class TimeOfFlight(Estimator):
 
     @cached_property
     def scheduler(self) -> Any:
-        from diffusers import DDIMScheduler  # slow to import, and a single estimate does without it
-
-        options = {"prediction_type": "v_prediction", "timestep_spacing": "trailing", "clip_sample": False}
-        return DDIMScheduler(beta_schedule="squaredcos_cap_v2", **options)
+        return _velocity_scheduler()
 
     def loss(
         self, echo: Tensor, depth: Tensor, criterion: Criterion = l1_loss, features: Tensor | None = None

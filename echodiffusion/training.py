@@ -227,10 +227,11 @@ def train(
         folder = Path(out or stack.enter_context(TemporaryDirectory()))
         resume = resume and (folder / CHECKPOINT).exists()
         earlier = [] if resume else earlier_run(folder, overwrite)
-        usual = read_run(folder)[0].plan["lr"] if resume else how.lr / (3 if pipe.trained else 1)
+        started = read_run(folder)[0].plan if resume else {}
+        usual = started["lr"] if resume else how.lr / (3 if pipe.trained else 1)
         how = replace(how, lr=lr or usual, batch_size=size)
         if resume and not pipe.trained:
-            _as_started(pipe, read_run(folder)[0].plan)
+            _as_started(pipe, started)
         _fit_model(pipe.to(state.device) if state.num_processes > 1 else pipe, data.settings, how, seed)
         plan = _plan(pipe, splits[0], how, epochs=epochs, minutes=minutes, seed=seed, recipe=recipe)
         stack.enter_context(torch.random.fork_rng([]))
