@@ -30,7 +30,7 @@ docs: .venv/dev $(QUARTO_ENV)
 	$(WITH_QUARTO) $(BIN)/nbdev_docs
 
 export: .venv/dev $(QUARTO_ENV)
-	perl -pi -e 's{git_url = \\".*?\\"}{git_url = \\"$(subst @,\@,$(GIT_URL))\\"}' nbs/*.ipynb
+	perl -pi -e 's{git_url = \\".*?\\"}{git_url = \\"$(subst @,\@,$(GIT_URL))\\"}' nbs/*/*.ipynb
 	$(BIN)/nbdev_clean
 	$(BIN)/nbdev_export
 	$(WITH_QUARTO) $(BIN)/nbdev_readme

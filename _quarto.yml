@@ -31,21 +31,12 @@ website:
           - guides/differences.ipynb
           - guides/limits.ipynb
           - guides/contributing.ipynb
-          - 39_api.ipynb
-      - section: Sound and pictures
-        contents: "0[1-3]_*.ipynb"
-      - section: The simulator
-        contents: "0[4-9]_*.ipynb"
-      - section: Data
-        contents: "1[0-4]_*.ipynb"
-      - section: Models
-        contents:
-          - auto: "1[5-9]_*.ipynb"
-          - auto: "2[0-5]*.ipynb"
-      - section: Predicting and training
-        contents:
-          - auto: "2[6-9]_*.ipynb"
-          - auto: "3[0-3]_*.ipynb"
-      - section: Tools
-        contents: "3[4-8]_*.ipynb"
-      - 40_replica.ipynb
+          - internals/api.ipynb
+      - section: The course
+        contents: "course/*.ipynb"
+      - section: Beyond the paper
+        contents: "beyond/*.ipynb"
+      - section: Acoustics
+        contents: "acoustics/*.ipynb"
+      - section: Internals
+        contents: "internals/*.ipynb"

@@ -3,7 +3,7 @@
 from configparser import ConfigParser
 from pathlib import Path
 
-from setuptools import setup
+from setuptools import find_namespace_packages, setup
 
 parser = ConfigParser()
 parser.read("settings.ini", encoding="utf-8")
@@ -21,7 +21,7 @@ setup(
     keywords=settings["keywords"],
     license="Apache-2.0",
     python_requires=f">={settings['min_python']}",
-    packages=["echodiffusion", "echodiffusion.weights"],
+    packages=find_namespace_packages(include=["echodiffusion*"]),
     package_data={"echodiffusion": ["py.typed"], "echodiffusion.weights": ["*.json", "*.safetensors", "*.md"]},
     install_requires=settings["requirements"].split(),
     extras_require=extras,

@@ -27,13 +27,13 @@ def shared():
 
 @pytest.fixture(scope="session")
 def rooms(tmp_path_factory):
-    from echodiffusion.simulation import simulate_dataset
+    from echodiffusion.sim.simulation import simulate_dataset
 
     return simulate_dataset(tmp_path_factory.mktemp("data") / "rooms", samples=160, seed=11)
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    from echodiffusion.simulation import simulate_dataset
+    from echodiffusion.sim.simulation import simulate_dataset
 
     return simulate_dataset(tmp_path_factory.mktemp("data") / "tiny", samples=10, seed=12)

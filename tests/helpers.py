@@ -3,9 +3,9 @@
 import numpy as np
 import soundfile
 
-from echodiffusion.furnishing import random_room
-from echodiffusion.rigs import Rig, record
-from echodiffusion.rooms import render_depth, sample_poses
+from echodiffusion.sim.furnishing import random_room
+from echodiffusion.sim.rigs import Rig, record
+from echodiffusion.sim.rooms import render_depth, sample_poses
 
 
 def simulated(seed, rig=None):

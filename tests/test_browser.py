@@ -32,8 +32,8 @@ def page():
 
 def test_the_site_builds_with_no_broken_link_and_fits_a_phone(page):
     subprocess.run(["make", "docs"], cwd=ROOT, check=True)
-    pages = [*ROOT.glob("_docs/*.html"), *ROOT.glob("_docs/guides/*.html")]
-    assert len(pages) == len([*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/guides/*.ipynb")])
+    pages = [*ROOT.glob("_docs/*.html"), *ROOT.glob("_docs/*/*.html")]
+    assert len(pages) == len([*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/*/*.ipynb")])
     page.set_viewport_size({"width": 390, "height": 800})
     for file in pages:
         page.goto(file.as_uri())
@@ -44,8 +44,8 @@ def test_the_site_builds_with_no_broken_link_and_fits_a_phone(page):
 
 def test_the_room_explorer_follows_its_controls(page, tmp_path):
     shutil.copytree(ROOT / "data", tmp_path / "data", ignore=lambda _, names: [n for n in names if "example" not in n])
-    (tmp_path / "nbs").mkdir()
-    shutil.copy(ROOT / "nbs/36_widgets.ipynb", tmp_path / "nbs")
+    (tmp_path / "nbs/internals").mkdir(parents=True)
+    shutil.copy(ROOT / "nbs/internals/widgets.ipynb", tmp_path / "nbs/internals")
     token = secrets.token_hex()
     home = {
         name: str(tmp_path / name)
@@ -60,7 +60,7 @@ def test_the_room_explorer_follows_its_controls(page, tmp_path):
             assert server.poll() is None
             time.sleep(0.2)
         page.set_viewport_size({"width": 1200, "height": 12_000})  # JupyterLab draws only the cells in view
-        page.goto(f"{json.loads(started[0].read_text())['url']}lab/tree/nbs/36_widgets.ipynb?token={token}")
+        page.goto(f"{json.loads(started[0].read_text())['url']}lab/tree/nbs/internals/widgets.ipynb?token={token}")
         page.get_by_text("| Idle").wait_for(timeout=90_000)
         page.evaluate("window.jupyterapp.commands.execute('notebook:run-all-cells')")
         picture = page.locator("img.widget-image").first

@@ -14,7 +14,7 @@ from PIL import Image
 
 from echodiffusion import EchoDepthPipeline
 from echodiffusion.cli import main
-from echodiffusion.recordings import read_audio
+from echodiffusion.data.sound import read_audio
 
 
 @pytest.fixture

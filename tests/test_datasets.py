@@ -15,8 +15,9 @@ import trees
 from helpers import write
 
 from echodiffusion import EchoDepthPipeline, InputError, evaluate, fetch_visualechoes, load_dataset, train
-from echodiffusion.audio import cut, find_onset
-from echodiffusion.layouts import SCENES, read_index, read_pickle
+from echodiffusion.data.layouts import SCENES, read_index
+from echodiffusion.data.onset import cut, find_onset
+from echodiffusion.data.pickles import read_pickle
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*published scenes")
 LAYOUTS = {

@@ -13,13 +13,14 @@ from hypothesis import strategies as st
 
 from echodiffusion import EchoDepthPipeline, InputError, evaluate, train
 from echodiffusion.audio import RATE
-from echodiffusion.backbone import Backbone, noise_schedule
-from echodiffusion.evaluation import image_metrics, mean_depth_map
-from echodiffusion.models import autocast
-from echodiffusion.pipeline import find_model
-from echodiffusion.presets import PRESETS, build_model
+from echodiffusion.models.diffusion import noise_schedule
+from echodiffusion.models.paper.backbone import Backbone
+from echodiffusion.models.presets import PRESETS, build_model
+from echodiffusion.models.saved import find_model
 from echodiffusion.reproduce import ABLATIONS
-from echodiffusion.steps import Batches
+from echodiffusion.runtime.devices import autocast
+from echodiffusion.training.batches import Batches
+from echodiffusion.training.metrics import image_metrics, mean_depth_map
 
 VARIANTS = [(name, {}) for name in PRESETS] + [("paper-small", config) for config in ABLATIONS.values()]
 VARIANTS += [("paper-small", {"train_wav2vec": True})]

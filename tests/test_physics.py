@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from scipy import signal
 
 from echodiffusion.audio import RATE, WINDOW
-from echodiffusion.furnishing import Box, place, random_room
-from echodiffusion.heads import direction, load_head, microphone_pair, parametric_head, read_sofa
-from echodiffusion.paths import Arrivals, diffuse, specular
-from echodiffusion.rigs import AIR, Rig, impulse_response, record
-from echodiffusion.rooms import BANDS, Material, Pose, empty_room, panel_room, render_depth, sample_poses, shoebox
+from echodiffusion.sim.furnishing import Box, place, random_room
+from echodiffusion.sim.heads import direction, load_head, microphone_pair, parametric_head, read_sofa
+from echodiffusion.sim.paths import Arrivals, diffuse, specular
+from echodiffusion.sim.rigs import AIR, Rig, impulse_response, record
+from echodiffusion.sim.rooms import BANDS, Material, Pose, empty_room, panel_room, render_depth, sample_poses, shoebox
 
 PLANS = {"shoebox": [(0, 0), (5.2, 0), (5.2, 3.9), (0, 3.9)], "L": [(0, 0), (6, 0), (6, 3), (3.2, 3), (3.2, 5), (0, 5)]}
 seeds = st.integers(0, 10_000)

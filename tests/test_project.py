@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.util import resolve_name
 from pathlib import Path
 from unittest.mock import MagicMock
 
@@ -13,7 +14,7 @@ import pytest
 from nbclient import NotebookClient
 
 ROOT = Path(__file__).parent.parent
-NOTEBOOKS = sorted([*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/guides/*.ipynb")])
+NOTEBOOKS = sorted([*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/*/*.ipynb")])
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -30,7 +31,8 @@ def test_exports_are_current(tmp_path):
         shutil.copy(ROOT / name, tmp_path)
     subprocess.run([Path(sys.executable).with_name("nbdev_export")], cwd=tmp_path, check=True)
     fresh, committed = (
-        {file.name: file.read_text() for file in root.glob("echodiffusion/*.py")} for root in (tmp_path, ROOT)
+        {file.relative_to(root): file.read_text() for file in root.glob("echodiffusion/**/*.py")}
+        for root in (tmp_path, ROOT)
     )
     assert [name for name in fresh | committed if fresh.get(name) != committed.get(name)] == [], "run `make export`"
 
@@ -38,7 +40,7 @@ def test_exports_are_current(tmp_path):
 @pytest.mark.parametrize("address", ["", "file:///somewhere"])
 @pytest.mark.parametrize("host", ["google.colab._shell.Shell", "ZMQInteractiveShell"])
 def test_the_set_up_cell_acts_only_on_colab(host, address):
-    chapters = [nbformat.read(path, 4) for path in ROOT.glob("nbs/[0-9]*.ipynb")]
+    chapters = [nbformat.read(path, 4) for path in ROOT.glob("nbs/*/*.ipynb") if path.parent.name != "guides"]
     [source] = {next(cell.source for cell in chapter.cells if "google.colab" in cell.source) for chapter in chapters}
     configured = re.search(r"git_url *= *(.*)", (ROOT / "settings.ini").read_text())[1]
     assert f'git_url = "{configured}"' in source, "run `make export`"
@@ -48,13 +50,37 @@ def test_the_set_up_cell_acts_only_on_colab(host, address):
     assert calls == (["test -d"] * bool(address) + ["pip install -q", "cd"]) * ("colab" in host)
 
 
-def test_a_module_imports_only_earlier_chapters():
-    order = [match[1] for path in NOTEBOOKS if (match := re.search(r"#\| default_exp (\w+)", path.read_text()))]
-    for place, module in enumerate(order):
-        for node in ast.walk(ast.parse((ROOT / "echodiffusion" / f"{module}.py").read_text())):
-            if isinstance(node, ast.ImportFrom) and (node.level or node.module.startswith("echodiffusion")):
-                name = (node.module or "").removeprefix("echodiffusion").lstrip(".") or node.names[0].name
-                assert name in order[:place], f"{module} imports {name}"
+def imports(module):
+    "What one of our modules imports, inside its functions too."
+    package = module.rpartition(".")[0]
+    for node in ast.walk(ast.parse((ROOT / f"{module.replace('.', '/')}.py").read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            source = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (source, *(f"{source}.{alias.name}" for alias in node.names))
+
+
+@pytest.mark.parametrize(
+    ("layer", "forbidden"),
+    [
+        ("sim", "torch echodiffusion.tools"),
+        ("data", "torch echodiffusion.sim echodiffusion.tools"),
+        ("runtime", "echodiffusion.models echodiffusion.data echodiffusion.sim echodiffusion.training"),
+        ("models", "echodiffusion.sim echodiffusion.data echodiffusion.training echodiffusion.pipeline"),
+        ("pipeline", "echodiffusion.sim echodiffusion.training echodiffusion.tools"),
+        ("training", "echodiffusion.sim echodiffusion.tools echodiffusion.reproduce"),
+    ],
+)
+def test_the_layers_hold(layer, forbidden):
+    ours = {".".join(file.relative_to(ROOT).with_suffix("").parts) for file in ROOT.glob("echodiffusion/**/*.py")}
+    reached = [module for module in ours if module.split(".")[1] == layer]
+    assert reached
+    for module in reached:  # the list grows, so an import by way of another module counts
+        for name in imports(module):
+            assert not f"{name}.".startswith(tuple(f"{word}." for word in forbidden.split())), (module, name)
+            if name in ours and name not in reached:
+                reached.append(name)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +88,7 @@ def test_a_module_imports_only_earlier_chapters():
     [
         (
             "e.EchoDepthPipeline.from_pretrained()('data/example.wav')",
-            "numba diffusers transformers accelerate echodiffusion.store",
+            "numba diffusers transformers accelerate echodiffusion.data.store",
         ),
         ("e.simulate_dataset, e.load_dataset", "torch"),
         ("import echodiffusion.cli", "numpy"),

@@ -11,12 +11,15 @@ from hypothesis import strategies as st
 from scipy import signal
 
 from echodiffusion import EchoDepthPipeline, InputError
-from echodiffusion.audio import RATE, chirp, find_onset
-from echodiffusion.evaluation import image_metrics
-from echodiffusion.recordings import chirp_train, find_reflections, load_echo, read_audio
-from echodiffusion.rigs import Rig, random_head, random_rig, record
-from echodiffusion.rooms import Pose, shoebox
+from echodiffusion.audio import RATE, chirp
+from echodiffusion.data.onset import find_onset
+from echodiffusion.data.recordings import chirp_train, load_echo
+from echodiffusion.data.reflections import find_reflections
+from echodiffusion.data.sound import read_audio
+from echodiffusion.sim.rigs import Rig, random_head, random_rig, record
+from echodiffusion.sim.rooms import Pose, shoebox
 from echodiffusion.spectrograms import normalise, spectrogram
+from echodiffusion.training.metrics import image_metrics
 
 
 @pytest.fixture(scope="module")

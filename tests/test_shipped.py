@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from echodiffusion import EchoDepthPipeline, evaluate, simulate_dataset, train
-from echodiffusion.datasets import read_depth
-from echodiffusion.evaluation import METRICS, evaluate_uncertainty, image_metrics, mean_depth_map
-from echodiffusion.layouts import Item
-from echodiffusion.recordings import read_audio
+from echodiffusion.data.depth import read_depth
+from echodiffusion.data.layouts import Item
+from echodiffusion.data.sound import read_audio
+from echodiffusion.training.evaluation import evaluate_uncertainty
+from echodiffusion.training.metrics import METRICS, image_metrics, mean_depth_map
 
 pytestmark = pytest.mark.card
 

@@ -14,10 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from echodiffusion import InputError, load_dataset, simulate_dataset
-from echodiffusion.heads import LEAD, direction, load_head
-from echodiffusion.meshes import SCAN_MATERIAL, load_room
-from echodiffusion.paths import specular
-from echodiffusion.rooms import Pose, render_depth, sample_poses, shoebox
+from echodiffusion.sim.heads import LEAD, direction, load_head
+from echodiffusion.sim.meshes import SCAN_MATERIAL, load_room
+from echodiffusion.sim.paths import specular
+from echodiffusion.sim.rooms import Pose, render_depth, sample_poses, shoebox
 
 
 def contents(data):

@@ -20,11 +20,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from echodiffusion import EchoDepthPipeline, InputError, evaluate, load_dataset, paper, steps, train, training
-from echodiffusion.checkpoints import read_run
-from echodiffusion.pipeline import write_tensors
-from echodiffusion.presets import build_model, get_recipe
+from echodiffusion import EchoDepthPipeline, InputError, evaluate, load_dataset, train
+from echodiffusion.models.paper import model as paper
+from echodiffusion.models.presets import build_model, get_recipe
+from echodiffusion.models.saved import write_tensors
 from echodiffusion.reproduce import reproduce, summarise
+from echodiffusion.training import loop as training
+from echodiffusion.training.augment import stretch
+from echodiffusion.training.batches import Batches
+from echodiffusion.training.checkpoints import read_run
+from echodiffusion.training.optimisers import Muon
+from echodiffusion.training.steps import Stepper
 
 CPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -115,7 +121,7 @@ def test_a_run_of_format_1_resumes_with_its_own_layers(tiny, tmp_path, monkeypat
 def test_stretching_keeps_an_echo_and_its_depth_in_step(samples, factor):
     time = torch.arange(samples)
     pulse = (-(((time - samples // 2) / 4) ** 2)).exp().expand(1, 2, -1)
-    echo, depth = steps.stretch(pulse, torch.tensor([[[0.0, 1.0]]]), factor)
+    echo, depth = stretch(pulse, torch.tensor([[[0.0, 1.0]]]), factor)
     assert echo.shape == pulse.shape and depth[0, 0, 0] == 0 and abs(depth[0, 0, 1] - factor) < 0.06
     assert abs(echo[0, 0].argmax() - samples // 2 * depth[0, 0, 1]) < 1
 
@@ -123,7 +129,7 @@ def test_stretching_keeps_an_echo_and_its_depth_in_step(samples, factor):
 def test_ablating_ewde_leaves_the_augmentation_alone(tiny):
     model, heard = build_model("paper-small", tiny.settings, wav2vec=None), []
     model.loss = lambda echo, *rest, loss=model.loss: heard.append(echo) or loss(echo, *rest)
-    steps.Stepper(model, get_recipe("paper-small"))(steps.Batches(model, tiny["train"])[:2], 0.0)
+    Stepper(model, get_recipe("paper-small"))(Batches(model, tiny["train"])[:2], 0.0)
     first, second = torch.from_numpy(tiny["train"][:2].echo)
     assert torch.equal(heard[0], torch.stack([first.flip(0), second]))
 
@@ -213,7 +219,7 @@ def test_fine_tuning_keeps_the_models_ears_and_takes_the_datas_range(tmp_path):
 def test_muon_matches_pytorchs_on_a_matrix():
     ours, theirs = (torch.nn.Parameter(torch.zeros(24, 40)) for _ in range(2))
     optimizers = (
-        steps.Muon([ours], 0.01, 0.1),
+        Muon([ours], 0.01, 0.1),
         torch.optim.Muon([theirs], 0.01, 0.1, 0.9, adjust_lr_fn="match_rms_adamw"),
     )
     for gradient in torch.randn(3, 24, 40, generator=torch.Generator().manual_seed(0)):
@@ -226,7 +232,7 @@ def test_muon_matches_pytorchs_on_a_matrix():
 @pytest.mark.filterwarnings("ignore:.*published scenes")
 def test_the_replica_notebook_reaches_table_one_and_can_go_on(tmp_path, capsys):
     trees.visualechoes(tmp_path / "data/replica")
-    cells = nbformat.read(Path(__file__).parent.parent / "nbs/40_replica.ipynb", 4).cells
+    cells = nbformat.read(Path(__file__).parent.parent / "nbs/beyond/07_replica.ipynb", 4).cells
     imports, _, *rest = [cell.source for cell in cells if cell.cell_type == "code" and "#| hide" not in cell.source]
     names = {"start": True, "folder": tmp_path, "epochs": 1, "seeds": 1}  # in place of the cell of settings
     exec("\n".join([imports, *rest]), names)
