@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['DepthModel', 'infer']
 
-# %% ../../nbs/internals/models_base.ipynb #bd79ec93
+# %% ../../nbs/internals/models_base.ipynb #298b74d7
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -16,17 +17,23 @@ from .losses import Criterion, l1_loss
 from ..runtime.devices import autocast, fast_dtype, reuse_memory
 from ..settings import Settings
 
-# %% ../../nbs/internals/models_base.ipynb #b197cf29
+# %% ../../nbs/internals/models_base.ipynb #0d8270cc
 class DepthModel(nn.Module):
     "Waveforms (N, 2, window) in, metres (N, 128, 128) out. Each model has its own front end."
 
     Config: ClassVar[type]
     frozen: str | None = None  # the name of the frozen network behind `embed`, if there is one
     mixed = False  # whether a CPU predicts in bfloat16, if it has it
+    draws_samples = False  # whether it has `sample`
+    exportable = False  # whether its `forward` can be written as ONNX
 
     def __init__(self, config: Any, settings: Settings) -> None:
         super().__init__()
         self.config, self.settings = config, settings
+
+    def configure(self, **changes: Any) -> None:
+        "Change settings that no layer's shape depends on, before training."
+        self.config = replace(self.config, **changes)
 
     def embed(self, echo: Tensor) -> Tensor:
         "The frozen network's features (N, 2, width) for each ear, which training computes only once."

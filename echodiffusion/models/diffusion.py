@@ -5,14 +5,17 @@
 # %% auto #0
 __all__ = ['noise_schedule', 'reverse_step']
 
-# %% ../../nbs/course/07_diffusion.ipynb #e2ddceb8
+# %% ../../nbs/course/07_diffusion.ipynb #8e1714fb
+from functools import cache
+
 import torch
 from diffusers import DDIMScheduler
 from torch import Tensor
 
-# %% ../../nbs/course/07_diffusion.ipynb #0b063a7a
-def noise_schedule() -> DDIMScheduler:
-    "Stable Diffusion's 1,000 noise levels, for a network that predicts the clean latent."
+# %% ../../nbs/course/07_diffusion.ipynb #99c22f02
+@cache
+def noise_schedule(device: torch.device | None = None) -> DDIMScheduler:
+    "Stable Diffusion's 1,000 noise levels. It keeps its tables where it was last used, so each device has its own."
     return DDIMScheduler(1000, 0.00085, 0.012, "scaled_linear", clip_sample=False, prediction_type="sample")
 
 # %% ../../nbs/course/07_diffusion.ipynb #92f93614

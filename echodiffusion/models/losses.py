@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/course/04_first_model.ipynb #f1b8d658
+# %% ../../nbs/course/04_first_model.ipynb #6e4220f2
 Criterion = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -23,9 +23,9 @@ def masked_mean(values: Tensor, depth: Tensor) -> Tensor:
 
 def shrink(depth: Tensor, size: int) -> Tensor:
     "`depth` at `size` pixels a side, each the mean of the readings that it covers, for a model that draws no finer."
-    k = depth.shape[-1] // size
-    total, count = (nn.functional.avg_pool2d(x, k, divisor_override=1) for x in (depth, (depth > 0).float()))
-    return total / count.clamp_min(1)
+    total = nn.functional.adaptive_avg_pool2d(depth, size)
+    share = nn.functional.adaptive_avg_pool2d((depth > 0).float(), size)
+    return total / share.clamp_min(1e-6)
 
 
 def l1_loss(predicted: Tensor, depth: Tensor) -> Tensor:

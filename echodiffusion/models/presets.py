@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import InputError
+from ..errors import InputError, checked
 from .base import DepthModel
 from .losses import Criterion, balanced_loss, l1_loss, log_loss
 from ..settings import Settings
@@ -105,12 +105,8 @@ def build_model(preset: str, settings: Settings, seed: int = 0, **config: Any) -
     known = [f.name for f in fields(kind.Config)]
     if unknown := set(config) - set(known):
         raise InputError(f"{preset} has no setting {unknown.pop()!r}; it has {', '.join(known)}")
+    parsed: Any = checked(kind.Config, PRESETS[preset].config | config)
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
-        try:
-            model = kind(kind.Config(**PRESETS[preset].config | config), settings)
-        except (TypeError, ValueError, ArithmeticError, LookupError, RuntimeError) as error:
-            if isinstance(error, InputError) or not config:
-                raise
-            raise InputError(f"{preset} cannot be built with {config}: {str(error).splitlines()[0]}") from None
+        model = kind(parsed, settings)
     return model.to(memory_format=torch.channels_last).eval()

@@ -7,14 +7,16 @@ __all__ = ['Encoders', 'EchoDiffusion']
 
 # %% ../../../nbs/course/10_whole_model.ipynb #e2ddceb8
 import torch
+from diffusers import DDIMScheduler
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ...errors import InputError
 from ..base import DepthModel
+from ..configs import PaperConfig
 from ..diffusion import noise_schedule, reverse_step
 from ..losses import Criterion, l1_loss, shrink
 from .backbone import Backbone
-from .config import PaperConfig
 from .ewde import EWDE
 from .malf import MALFNet
 from .regressor import Gather, Regressor
@@ -22,7 +24,7 @@ from .wav2vec import frozen_wav2vec, listen, load_wav2vec
 from ...settings import SIZE, Settings
 from ...spectrograms import normalise, spectrogram, stft_window
 
-# %% ../../../nbs/course/10_whole_model.ipynb #7f5407a1
+# %% ../../../nbs/course/10_whole_model.ipynb #5ca6a959
 class Encoders(DepthModel):
     "The left of Figure 2: MALF-Net makes a latent of the spectrogram, and EWDE a condition of the waveform."
 
@@ -31,6 +33,8 @@ class Encoders(DepthModel):
     def __init__(self, config: PaperConfig, settings: Settings) -> None:
         super().__init__(config, settings)
         c = config
+        if c.n_fft < stft_window(settings.rate):
+            raise InputError(f"n_fft cannot be {c.n_fft}: it is shorter than a frame")
         self.malf = MALFNet(c.encoder_widths, max(c.size), c.encoder, c.convs)
         self.standardise = nn.BatchNorm2d(c.encoder_widths[1], affine=False)  # Z cannot shrink, or outshout the noise
         if c.wav2vec is None:
@@ -44,8 +48,7 @@ class Encoders(DepthModel):
             self.frozen = c.wav2vec
 
     def embed(self, echo: Tensor) -> Tensor:
-        halved = echo.is_cpu and torch.is_autocast_enabled("cpu")
-        wav2vec = frozen_wav2vec(self.frozen, echo.device, halved) if self.frozen else self.wav2vec
+        wav2vec = frozen_wav2vec(self.frozen, echo.device) if self.frozen else self.wav2vec
         return listen(wav2vec, normalise(echo))
 
     def condition(self, echo: Tensor, features: Tensor | None = None) -> Tensor:
@@ -62,7 +65,7 @@ class Encoders(DepthModel):
             image = image - image.mean(-1, keepdim=True)
         return self.standardise(self.malf(image)).float()
 
-# %% ../../../nbs/course/10_whole_model.ipynb #47c91a44
+# %% ../../../nbs/course/10_whole_model.ipynb #8ff081ef
 class EchoDiffusion(Encoders):
     "Figure 2: the condition guides the latent's denoising, and the regressor reads depth from the UNet."
 
@@ -75,11 +78,14 @@ class EchoDiffusion(Encoders):
         self.gather = Gather(c.unet_widths)
         cells = c.size[0] * c.size[1] // 256 if c.dense else None
         self.regressor = Regressor(sum(c.unet_widths), c.regressor_width, c.regressor_size, cells)
-        self.scheduler = noise_schedule()
         self.register_buffer("fixed_noise", torch.randn(1, latent, c.size[0] // 4, c.size[1] // 4))
         if not c.noise:
             for unused in self.backbone.unet.conv_norm_out, self.backbone.unet.conv_out:
                 unused.requires_grad_(False)
+
+    @property
+    def scheduler(self) -> DDIMScheduler:
+        return noise_schedule(self.fixed_noise.device)
 
     def denoise(self, z: Tensor, condition: Tensor) -> tuple[Tensor, list[Tensor]]:
         "Noise `z` to the starting timestep, then take the guided steps back: the last estimate of Z, and its maps."
@@ -89,7 +95,7 @@ class EchoDiffusion(Encoders):
         for t, earlier in zip(times, times[1:]):
             clean, _ = self.backbone(noisy, torch.tensor([t], device=z.device), condition)
             noisy = reverse_step(self.scheduler, noisy, clean.float(), t, earlier)
-        return self.backbone(noisy, torch.tensor(times[-1:], device=z.device), condition)
+        return self.backbone(noisy, torch.full((1,), times[-1], device=z.device), condition)
 
     def _depth(self, maps: list[Tensor]) -> Tensor:
         return self.regressor(self.gather(maps)) * self.settings.max_depth
@@ -101,11 +107,13 @@ class EchoDiffusion(Encoders):
     def loss(
         self, echo: Tensor, depth: Tensor, criterion: Criterion = l1_loss, features: Tensor | None = None
     ) -> Tensor:
+        depth = shrink(depth, self.config.regressor_size)
         if not self.config.noise:
-            return super().loss(echo, depth, criterion, features)
+            _, maps = self.denoise(self.latent(echo), self.condition(echo, features))
+            return criterion(self._depth(maps), depth)
         z, t = self.latent(echo), torch.randint(self.config.start + 1, (len(echo),), device=echo.device)
         clean, maps = self.backbone(
             self.scheduler.add_noise(z, torch.randn(z.shape, device=z.device), t), t, self.condition(echo, features)
         )
         denoising = self.config.denoising_weight * F.mse_loss(clean.float(), z.detach())
-        return criterion(self._depth(maps), shrink(depth, self.config.regressor_size)) + denoising
+        return criterion(self._depth(maps), depth) + denoising

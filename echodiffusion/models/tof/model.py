@@ -5,20 +5,23 @@
 # %% auto #0
 __all__ = ['Denoiser', 'TimeOfFlight']
 
-# %% ../../../nbs/beyond/04_error_bars.ipynb #5c830dae
-from functools import cached_property
+# %% ../../../nbs/beyond/04_error_bars.ipynb #8e1714fb
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..configs import TofConfig
 from ..losses import Criterion, l1_loss, masked_mean, shrink
-from .estimator import Block, Estimator, TofConfig
+from .estimator import Block, Estimator
 from ...settings import SIZE, Settings
 
-# %% ../../../nbs/beyond/04_error_bars.ipynb #545bebfb
-def _velocity_scheduler() -> Any:
+# %% ../../../nbs/beyond/04_error_bars.ipynb #99c22f02
+@cache
+def _velocity_scheduler(device: torch.device) -> Any:
+    "One scheduler for each device, since it keeps its tables wherever it was last used."
     from diffusers import DDIMScheduler  # slow to import, and a single estimate does without it
 
     options = {"prediction_type": "v_prediction", "timestep_spacing": "trailing", "clip_sample": False}
@@ -51,10 +54,11 @@ class Denoiser(nn.Module):
         shape, gate = self.out(x.mT.unflatten(2, (8, 8))).float().unbind(1)
         return shape + gate * noisy  # the gate lets fine noise cancel itself without passing through the patches
 
-# %% ../../../nbs/beyond/04_error_bars.ipynb #9e36c760
+# %% ../../../nbs/beyond/04_error_bars.ipynb #da387392
 class TimeOfFlight(Estimator):
     "The estimate, and a diffusion model of how the truth differs from it."
 
+    draws_samples = True
     spread: Tensor
 
     def __init__(self, config: TofConfig, settings: Settings) -> None:
@@ -62,9 +66,9 @@ class TimeOfFlight(Estimator):
         self.denoiser = Denoiser(config.width)
         self.register_buffer("spread", torch.ones(()))
 
-    @cached_property
+    @property
     def scheduler(self) -> Any:
-        return _velocity_scheduler()
+        return _velocity_scheduler(self.spread.device)
 
     def loss(
         self, echo: Tensor, depth: Tensor, criterion: Criterion = l1_loss, features: Tensor | None = None

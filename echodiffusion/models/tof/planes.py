@@ -45,17 +45,19 @@ class Mixture(NamedTuple):
         misses = (self.depth - depth.clamp_min(0.1).log().flatten(1)[:, None]).abs() * (-self.scale).exp()
         return -masked_mean((self.weight - self.scale - misses).logsumexp(1).view_as(depth), depth).mean()
 
-# %% ../../../nbs/beyond/02_planes.ipynb #641670d5
+# %% ../../../nbs/beyond/02_planes.ipynb #2651d468
 class Planes(nn.Module):
     "A plane from each of the first `count` tokens, `step` metres apart, weighed by `pixels` (N, 32, 16, 16)."
 
     ranges: Tensor
     terms: Tensor
+    ahead: Tensor
 
     def __init__(self, width: int, count: int, step: float) -> None:
         super().__init__()
         self.propose, self.key = nn.Linear(width, 10), nn.Linear(width, 32)
         self.register_buffer("ranges", ((torch.arange(count) + 0.1) * step).clamp_min(0.3), persistent=False)
+        self.register_buffer("ahead", torch.tensor([0.8, 0, 0]), persistent=False)
         self.register_buffer("terms", pixel_terms(_GRID), persistent=False)
 
     def forward(self, tokens: Tensor, pixels: Tensor) -> Mixture:
@@ -63,5 +65,5 @@ class Planes(nn.Module):
         normals, scale, patch = self.propose(tokens).float().split([3, 1, 6], -1)
         agreement = (0.3 * self.key(tokens) @ pixels.flatten(2)).float()
         with torch.autocast(tokens.device.type, enabled=False):
-            depth = draw_planes(self.ranges, 0.3 * normals + normals.new_tensor([0.8, 0, 0]), self.terms)
+            depth = draw_planes(self.ranges, 0.3 * normals + self.ahead, self.terms)
             return Mixture((patch @ self.terms + agreement - 2 * depth).log_softmax(1), depth, 0.3 * scale - 2.3)
