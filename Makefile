@@ -10,7 +10,7 @@ WITH_QUARTO := $(if $(QUARTO_ENV),micromamba run -p $(CURDIR)/.tools)
 
 GIT_URL := $(shell sed -n 's/^git_url *= *//p' settings.ini)
 
-.PHONY: demo test test-slow lab docs export
+.PHONY: demo test test-slow lab docs export diagrams
 
 demo: .venv/package
 	$(BIN)/echodiffusion demo $(DEMO)
@@ -34,6 +34,11 @@ export: .venv/dev $(QUARTO_ENV)
 	$(BIN)/nbdev_clean
 	$(BIN)/nbdev_export
 	$(WITH_QUARTO) $(BIN)/nbdev_readme
+
+diagrams:
+	cd nbs/images && for file in *.dot; do dot -Tsvg $$file -o $${file%.dot}.svg; done
+	cd nbs/images && for part in echo stft depth malf ewde noise unet regressor; do \
+	  sed "s|// here|$$part [fillcolor=gold, penwidth=2]|" figure2.dot | dot -Tsvg -o figure2-$$part.svg; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -36,7 +36,9 @@ class Encoders(DepthModel):
         if c.n_fft < stft_window(settings.rate):
             raise InputError(f"n_fft cannot be {c.n_fft}: it is shorter than a frame")
         self.malf = MALFNet(c.encoder_widths, max(c.size), c.encoder, c.convs)
-        self.standardise = nn.BatchNorm2d(c.encoder_widths[1], affine=False)  # Z cannot shrink, or outshout the noise
+        self.standardise = nn.BatchNorm2d(
+            c.encoder_widths[1], affine=False
+        )  # Z cannot shrink, or outshout the noise
         if c.wav2vec is None:
             self.constant = nn.Parameter(0.1 * torch.randn(2, c.context))
             return
@@ -48,7 +50,9 @@ class Encoders(DepthModel):
             self.frozen = c.wav2vec
 
     def embed(self, echo: Tensor) -> Tensor:
-        wav2vec = frozen_wav2vec(self.frozen, echo.device) if self.frozen else self.wav2vec
+        wav2vec = (
+            frozen_wav2vec(self.frozen, echo.device) if self.frozen else self.wav2vec
+        )
         return listen(wav2vec, normalise(echo))
 
     def condition(self, echo: Tensor, features: Tensor | None = None) -> Tensor:
@@ -59,7 +63,12 @@ class Encoders(DepthModel):
 
     def latent(self, echo: Tensor) -> Tensor:
         "The clean latent Z."
-        image = spectrogram(normalise(echo), stft_window(self.settings.rate), self.config.size, self.config.n_fft)
+        image = spectrogram(
+            normalise(echo),
+            stft_window(self.settings.rate),
+            self.config.size,
+            self.config.n_fft,
+        )
         if self.config.log:
             image = (image + 0.003).log()
             image = image - image.mean(-1, keepdim=True)
@@ -74,11 +83,17 @@ class EchoDiffusion(Encoders):
     def __init__(self, config: PaperConfig, settings: Settings) -> None:
         super().__init__(config, settings)
         c, latent = config, config.encoder_widths[1]
-        self.backbone = Backbone(latent, c.unet_widths, c.unet_blocks, c.heads, c.context, c.attention)
+        self.backbone = Backbone(
+            latent, c.unet_widths, c.unet_blocks, c.heads, c.context, c.attention
+        )
         self.gather = Gather(c.unet_widths)
         cells = c.size[0] * c.size[1] // 256 if c.dense else None
-        self.regressor = Regressor(sum(c.unet_widths), c.regressor_width, c.regressor_size, cells)
-        self.register_buffer("fixed_noise", torch.randn(1, latent, c.size[0] // 4, c.size[1] // 4))
+        self.regressor = Regressor(
+            sum(c.unet_widths), c.regressor_width, c.regressor_size, cells
+        )
+        self.register_buffer(
+            "fixed_noise", torch.randn(1, latent, c.size[0] // 4, c.size[1] // 4)
+        )
         if not c.noise:
             for unused in self.backbone.unet.conv_norm_out, self.backbone.unet.conv_out:
                 unused.requires_grad_(False)
@@ -90,12 +105,24 @@ class EchoDiffusion(Encoders):
     def denoise(self, z: Tensor, condition: Tensor) -> tuple[Tensor, list[Tensor]]:
         "Noise `z` to the starting timestep, then take the guided steps back: the last estimate of Z, and its maps."
         c = self.config
-        times = [round(c.start * k / c.steps) for k in range(c.steps, 0, -1)] if c.noise else [1]
-        noisy = self.scheduler.add_noise(z, self.fixed_noise, torch.tensor(times[:1])) if c.noise else z
+        times = (
+            [round(c.start * k / c.steps) for k in range(c.steps, 0, -1)]
+            if c.noise
+            else [1]
+        )
+        noisy = (
+            self.scheduler.add_noise(z, self.fixed_noise, torch.tensor(times[:1]))
+            if c.noise
+            else z
+        )
         for t, earlier in zip(times, times[1:]):
-            clean, _ = self.backbone(noisy, torch.tensor([t], device=z.device), condition)
+            clean, _ = self.backbone(
+                noisy, torch.tensor([t], device=z.device), condition
+            )
             noisy = reverse_step(self.scheduler, noisy, clean.float(), t, earlier)
-        return self.backbone(noisy, torch.full((1,), times[-1], device=z.device), condition)
+        return self.backbone(
+            noisy, torch.full((1,), times[-1], device=z.device), condition
+        )
 
     def _depth(self, maps: list[Tensor]) -> Tensor:
         return self.regressor(self.gather(maps)) * self.settings.max_depth
@@ -105,15 +132,24 @@ class EchoDiffusion(Encoders):
         return F.interpolate(self._depth(maps)[:, None], SIZE, mode="bilinear")[:, 0]
 
     def loss(
-        self, echo: Tensor, depth: Tensor, criterion: Criterion = l1_loss, features: Tensor | None = None
+        self,
+        echo: Tensor,
+        depth: Tensor,
+        criterion: Criterion = l1_loss,
+        features: Tensor | None = None,
     ) -> Tensor:
         depth = shrink(depth, self.config.regressor_size)
         if not self.config.noise:
             _, maps = self.denoise(self.latent(echo), self.condition(echo, features))
             return criterion(self._depth(maps), depth)
-        z, t = self.latent(echo), torch.randint(self.config.start + 1, (len(echo),), device=echo.device)
+        z, t = (
+            self.latent(echo),
+            torch.randint(self.config.start + 1, (len(echo),), device=echo.device),
+        )
         clean, maps = self.backbone(
-            self.scheduler.add_noise(z, torch.randn(z.shape, device=z.device), t), t, self.condition(echo, features)
+            self.scheduler.add_noise(z, torch.randn(z.shape, device=z.device), t),
+            t,
+            self.condition(echo, features),
         )
         denoising = self.config.denoising_weight * F.mse_loss(clean.float(), z.detach())
         return criterion(self._depth(maps), depth) + denoising
