@@ -17,6 +17,23 @@ def private_cache(tmp_path_factory):
     os.environ["ECHODIFFUSION_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    "Runs a command line in an empty folder that holds echo.wav, and gives its status, output and errors."
+    from helpers import simulated, write
+
+    from echodiffusion.cli import main
+
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "echo.wav", simulated(0)[0])
+
+    def call(line):
+        capsys.readouterr()
+        return main(line.split()), *capsys.readouterr()
+
+    return call
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = ROOT.parent / "shared" / "data"

@@ -1,8 +1,12 @@
 """The command line, as a user meets it."""
 
 import json
+import os
+import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -12,22 +16,9 @@ import trimesh
 from helpers import simulated, write
 from PIL import Image
 
-from echodiffusion import EchoDepthPipeline
-from echodiffusion.cli import main
+import echodiffusion
+from echodiffusion import EchoDepthPipeline, InputError
 from echodiffusion.data.sound import read_audio
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    write(tmp_path / "echo.wav", simulated(0)[0])
-
-    def call(line):
-        capsys.readouterr()
-        return main(line.split()), *capsys.readouterr()
-
-    return call
-
 
 BAD = {
     "no such file": lambda path: None,
@@ -80,9 +71,33 @@ def test_a_folder_with_a_bad_file_and_clashing_names(run, tmp_path):
     assert len({np.load(file).tobytes() for file in (tmp_path / "out").rglob("*.npy")}) == 4
 
 
-def test_measured_depth_is_not_replaced_by_a_guess(run):
-    np.save("echo.npy", np.ones(3))
-    assert "measured depth" in run("predict echo.wav --out .")[2] and np.load("echo.npy").shape == (3,)
+@pytest.mark.parametrize("out", ["v1.2/", "v1.2", "best.model/"])
+def test_a_folder_with_a_dot_in_its_name(run, out):
+    assert run(f"predict echo.wav --out {out} --format npy")[0] == 0 and np.load(f"{out}/echo.npy").shape == (128, 128)
+
+
+def test_a_latin_1_name_in_a_real_process(run, tmp_path):
+    name = os.fsdecode("küche".encode("latin-1"))
+    (tmp_path / "echo.wav").rename(f"{name}.wav")
+    words = [sys.executable, "-m", "echodiffusion.cli", "predict", "."]
+    subprocess.run(words, check=True, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "utf-8:strict"})
+    assert (tmp_path / "predictions" / f"{name}.png").exists()
+
+
+def test_advice_is_in_the_readers_own_language(run, tiny):
+    write(Path("four.wav"), np.concatenate([simulated(0)[0]] * 2))
+    assert "as in --channels 0 1\n" in run("predict four.wav")[2]
+    with pytest.raises(InputError, match=r"as in `channels=\(0, 1\)`"):
+        EchoDepthPipeline.from_pretrained()("four.wav")
+    shutil.copytree(tiny.folder, "demo/rooms")
+    assert "--overwrite" in run("demo --out demo --samples 4 --minutes 0.001")[2]
+    assert run("demo --out demo --samples 4 --minutes 0.001 --overwrite")[0] == 0
+
+
+def test_only_the_command_line_speaks_of_its_options():
+    package = Path(echodiffusion.__file__).parent
+    files = [file for file in package.rglob("*.py") if file.stem not in ("cli", "commands", "bench")]
+    assert len(files) > 50 and [file.name for file in files if re.search(r"[ (]--[a-z]", file.read_text())] == []
 
 
 @pytest.mark.parametrize(
@@ -95,7 +110,7 @@ def test_measured_depth_is_not_replaced_by_a_guess(run):
         ("train nowhere", "not a folder"),
         ("train .", "no dataset was found"),
         ("train DATA --preset big", "unknown preset"),
-        ("train DATA --epochs 0", "epochs must be more than 0"),
+        ("train DATA --epochs 0", "epochs cannot be 0"),
         ("train DATA --set depth=3", "no setting 'depth'"),
         ("train DATA --set width=wide", "width"),
         ("train DATA --recipe published", "no recipe"),

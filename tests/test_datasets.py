@@ -202,7 +202,8 @@ def mirror(tmp_path):
         server.shutdown()
 
 
-def test_fetching(tmp_path, mirror):
+def test_fetching(tmp_path, mirror, monkeypatch):
+    monkeypatch.delattr(tarfile.TarFile, "extractall")  # its safe filter came only with Python 3.11.4
     served, url = mirror
     with pytest.raises(InputError, match="could not download"):
         fetch_visualechoes(tmp_path / "replica", url + "/elsewhere")

@@ -46,8 +46,10 @@ def test_the_set_up_cell_acts_only_on_colab(host, address):
     assert f'git_url = "{configured}"' in source, "run `make export`"
     shell = MagicMock(__str__=lambda _: host)
     exec(source.replace(f'git_url = "{configured}"', f'git_url = "{address}"'), {"get_ipython": lambda: shell})
-    calls = [" ".join(call.args).split(" /content")[0].split(" '")[0] for call in shell.method_calls]
-    assert calls == (["test -d"] * bool(address) + ["pip install -q", "cd"]) * ("colab" in host)
+    calls = [" ".join(" ".join(call.args).split()[:2]) for call in shell.method_calls]
+    assert calls == (
+        ["test -d"] * bool(address) + ["cd /content/echodiffusion/nbs/course", "pip list", "pip install"]
+    ) * ("colab" in host)
 
 
 def imports(module):
@@ -98,3 +100,17 @@ def test_nobody_pays_for_imports_that_they_do_not_use(code, absent):
     script = f"import sys, echodiffusion as e; {code}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
     assert "echodiffusion" in loaded and not set(absent.split()) & set(loaded)
+
+
+def test_importing_and_loading_leave_the_process_alone():
+    script = """
+import atexit, transformers, accelerate, diffusers
+hooks, register, said = [], atexit.register, transformers.logging
+atexit.register = lambda function, *a, **k: hooks.append(function.__module__) or register(function, *a, **k)
+before = said.get_verbosity(), said.is_progress_bar_enabled()
+from echodiffusion import EchoDepthPipeline, evaluate, train
+EchoDepthPipeline.from_preset("paper-small")("data/example.wav")
+assert (said.get_verbosity(), said.is_progress_bar_enabled()) == before
+assert not [hook for hook in hooks if "echodiffusion" in str(hook)]
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)

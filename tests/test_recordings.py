@@ -1,5 +1,7 @@
 """Recordings as people make them, through the shipped model."""
 
+from pathlib import Path
+
 import librosa
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from echodiffusion.audio import RATE, chirp
 from echodiffusion.data.onset import find_onset
 from echodiffusion.data.recordings import chirp_train, load_echo
 from echodiffusion.data.reflections import find_reflections
-from echodiffusion.data.sound import read_audio
+from echodiffusion.data.sound import _check_size, read_audio
 from echodiffusion.sim.rigs import Rig, random_head, random_rig, record
 from echodiffusion.sim.rooms import Pose, shoebox
 from echodiffusion.spectrograms import normalise, spectrogram
@@ -234,7 +236,58 @@ def test_the_spectrogram_equals_librosas(samples, window, frames):
 
 
 def test_a_long_file_is_refused_before_it_is_decoded(tmp_path, monkeypatch):
+    looks = []
     path = write(tmp_path / "long.flac", np.zeros((2, 8000 * 400), np.int16), 8000)
-    monkeypatch.setattr(soundfile.SoundFile, "read", None)
-    with pytest.raises(InputError, match="too long"):
+    monkeypatch.setattr("echodiffusion.data.sound._check_size", lambda *a: looks.append(a) or _check_size(*a))
+    with pytest.raises(InputError, match="too long: 400 s"):
         load_echo(path)
+    assert len(looks) == 1  # at its first packet
+
+
+def piped(path, size):
+    "The file as a program writes it when it cannot go back to fill in the length."
+    content = bytearray(path.read_bytes())
+    if path.suffix == ".flac":
+        content[21:26] = bytes([content[21] & 0xF0, 0, 0, 0, 0])
+    else:
+        at = content.index(b"data") + 4
+        content[4:8], content[at : at + 4] = min(size + 36, 2**32 - 1).to_bytes(4, "little"), size.to_bytes(4, "little")
+    path.write_bytes(content)
+    return path
+
+
+@pytest.mark.parametrize(("name", "size"), [("a.flac", 0), ("a.wav", 0), ("a.wav", 2**32 - 1), ("a.wav", 0x7FFFF000)])
+def test_a_file_written_to_a_pipe(tmp_path, name, size):
+    expected = soundfile.read(write(tmp_path / name, simulated(0)[0]))[0].T
+    np.testing.assert_array_equal(read_audio(piped(tmp_path / name, size))[0], expected)
+    with pytest.raises(InputError, match="too long"):
+        read_audio(piped(write(tmp_path / name, np.zeros((2, 8000 * 400), np.int16), 8000), size))
+
+
+def test_the_public_piped_files(shared):
+    expected = read_audio(Path(__file__).parent.parent / "data/example.wav")[0]
+    for name in "piped.flac", "no_length.wav":
+        np.testing.assert_array_equal(read_audio(shared.parent / "cases/audio" / name)[0], expected)
+
+
+@pytest.mark.parametrize("channels", [2, 12])
+@pytest.mark.parametrize("form", ["wav PCM_U8", "wav PCM_24", "wav DOUBLE", "aiff PCM_16", "caf FLOAT", "w64 PCM_32"])
+def test_samples_are_read_as_libsndfile_reads_them(tmp_path, form, channels):
+    suffix, subtype = form.split()
+    file = write(tmp_path / f"a.{suffix}", NOISE.reshape(channels, -1), subtype=subtype)
+    np.testing.assert_allclose(read_audio(file)[0], soundfile.read(file)[0].T, atol=1e-7)
+
+
+def test_a_title_in_latin_1_is_no_obstacle(tmp_path):
+    with soundfile.SoundFile(tmp_path / "a.wav", "w", RATE, 2) as file:
+        file.title = "kuche"
+        file.write(NOISE.T)
+    (tmp_path / "a.wav").write_bytes((tmp_path / "a.wav").read_bytes().replace(b"kuche", "küche".encode("latin-1")))
+    assert read_audio(tmp_path / "a.wav")[0].shape == NOISE.shape
+
+
+def test_a_playlist_does_not_open_other_files(tmp_path):
+    write(tmp_path / "a.wav", simulated(0)[0])
+    (tmp_path / "list.wav").write_text("ffconcat version 1.0\nfile a.wav\n")
+    with pytest.raises(InputError, match="not audio"):
+        read_audio(tmp_path / "list.wav")

@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from echodiffusion import InputError, load_dataset, simulate_dataset
+from echodiffusion.files import PARTIAL
 from echodiffusion.sim.heads import LEAD, direction, load_head
 from echodiffusion.sim.meshes import SCAN_MATERIAL, load_room
 from echodiffusion.sim.paths import specular
@@ -21,7 +22,7 @@ from echodiffusion.sim.rooms import Pose, render_depth, sample_poses, shoebox
 
 
 def contents(data):
-    return {file.name: file.read_bytes() for file in data.folder.iterdir()}
+    return {file.name: file.read_bytes() for file in data.folder.glob("[!.]*")}
 
 
 @pytest.mark.parametrize("seed", [0, 9])
@@ -71,21 +72,24 @@ def test_a_killed_run_is_no_dataset(tmp_path):
     child = subprocess.Popen(
         [sys.executable, "-m", "echodiffusion.cli", "simulate", tmp_path / "rooms", "--workers", "1"]
     )
-    while not (tmp_path / ".rooms.partial" / "echo.npy").exists():
+    while not (tmp_path / "rooms" / PARTIAL / "echo.npy").exists():
         assert child.poll() is None
         time.sleep(0.05)
     child.kill()
     child.wait()
-    for folder in (tmp_path / "rooms", tmp_path / ".rooms.partial", tmp_path):
+    for folder in (tmp_path / "rooms", tmp_path / "rooms" / PARTIAL, tmp_path):
         with pytest.raises(InputError):
             load_dataset(folder)
-    assert len(simulate_dataset(tmp_path / "rooms", 10)["train"]) == 8 and not (tmp_path / ".rooms.partial").exists()
+    assert len(simulate_dataset(tmp_path / "rooms", 10)["train"]) == 8 and not (tmp_path / "rooms" / PARTIAL).exists()
 
 
 def test_a_damaged_or_newer_dataset_is_refused(rooms, tmp_path):
     copy = shutil.copytree(rooms.folder, tmp_path / "copy")
     (copy / "depth.npy").write_bytes((copy / "depth.npy").read_bytes()[:-10])
     with pytest.raises(InputError, match="depth.npy is missing or cut short"):
+        load_dataset(copy)
+    (copy / "dataset.json").write_text(json.dumps(rooms.info | {"splits": {"train": "many"}}))
+    with pytest.raises(InputError, match="dataset.json is damaged: splits"):
         load_dataset(copy)
     (copy / "dataset.json").write_text(json.dumps(rooms.info | {"format_version": 2}))
     with pytest.raises(InputError, match="upgrade"):

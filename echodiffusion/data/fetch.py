@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['VISUALECHOES', 'fetch_visualechoes']
 
-# %% ../../nbs/internals/data_fetch.ipynb #75b29762
+# %% ../../nbs/internals/data_fetch.ipynb #a7b84d63
+import re
 import shutil
 import sys
 import tarfile
+import zlib
 from pathlib import Path
 
 from ..errors import InputError
@@ -17,9 +19,36 @@ from ..files import PathLike
 # %% ../../nbs/internals/data_fetch.ipynb #c40381e3
 VISUALECHOES = "http://dl.fbaipublicfiles.com/VisualEchoes/"
 
-# %% ../../nbs/internals/data_fetch.ipynb #3e6e1fc4
+# %% ../../nbs/internals/data_fetch.ipynb #138afb23
+def _unpack(archive: Path, folder: Path) -> None:
+    "Copy the archive's scene/3ms_sweep/angle/location.wav files into `folder`, and nothing else."
+    with tarfile.open(archive) as tar:
+        for member in tar:
+            parts = member.name.split("/")
+            if ".." in parts or not all(parts) or re.search(r"[\\:]", member.name):
+                raise tarfile.TarError(f"{member.name} leads out of the folder")
+            if parts[-3:-2] == ["3ms_sweep"] and member.isfile() and (content := tar.extractfile(member)):
+                target = folder.joinpath(*parts[-4:])
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with open(target, "wb") as file:
+                    shutil.copyfileobj(content, file)
+    if not folder.exists():
+        raise tarfile.TarError("it holds no echoes")
+
+# %% ../../nbs/internals/data_fetch.ipynb #757ca79c
 def fetch_visualechoes(path: PathLike = "data/replica", url: str = VISUALECHOES) -> Path:
-    "Download and unpack VisualEchoes (Gao et al. 2020, CC BY 4.0) into `path`. Whatever is there already is kept."
+    """Download and unpack VisualEchoes (Gao et al. 2020, CC BY 4.0). Whatever is there already is kept.
+
+    Args:
+        path: The folder to write.
+        url: The publishers' address, or a mirror's.
+
+    Returns:
+        The folder, for `load_dataset`.
+
+    Examples:
+        >>> data = load_dataset(fetch_visualechoes("data/replica"))
+    """
     import pooch
 
     root, audio = Path(path), Path(path) / "echoes_navigable"
@@ -38,10 +67,9 @@ def fetch_visualechoes(path: PathLike = "data/replica", url: str = VISUALECHOES)
             raise InputError(f"could not download {name} from {url} ({error})") from None
     if not audio.exists():
         try:
-            with tarfile.open(archive) as tar:
-                tar.extractall(partial, (member for member in tar if "/3ms_sweep/" in member.name), filter="data")
-            next(partial.rglob("3ms_sweep")).parent.parent.rename(audio)
-        except (tarfile.TarError, EOFError, StopIteration) as error:
+            _unpack(archive, partial)
+            partial.rename(audio)
+        except (tarfile.TarError, EOFError, zlib.error) as error:
             raise InputError(f"{archive} is damaged or unsafe ({error!r}); delete it and fetch again") from None
         finally:
             shutil.rmtree(partial, ignore_errors=True)

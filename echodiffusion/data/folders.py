@@ -5,53 +5,112 @@
 # %% auto #0
 __all__ = ['read_plain']
 
-# %% ../../nbs/internals/data_folders.ipynb #a7b84d63
+# %% ../../nbs/internals/data_folders.ipynb #ed9f4b8f
+import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
+from .depth import read_array, read_depth
 from .layouts import Item, Layout, hold_out
 from .sound import AUDIO_SUFFIXES
-from .store import SPLITS
 from ..errors import InputError
+from ..receipts import made_from
 from ..settings import Camera, Settings
 
-# %% ../../nbs/internals/data_folders.ipynb #639f59a7
-def _is_depth(file: Path) -> bool:
+# %% ../../nbs/internals/data_folders.ipynb #15233026
+_KIND = "(?:audios?|depths?)"
+_SMALLEST_MAP = 32  # pixels a side; a smaller array with no recording is a camera matrix or a list of poses
+
+
+def _key(file: Path, root: Path) -> tuple[str, ...]:
+    "What a recording and its depth map have in common."
+    *folders, stem = file.relative_to(root).with_suffix("").parts
+    folders = [folder for folder in folders if not re.fullmatch(_KIND, folder, re.I)]
+    return *folders, re.sub(f"^{_KIND}([ _.-]|$)|[ _.-]{_KIND}$", "", stem, flags=re.I)
+
+
+def _is_map(file: Path, paired: bool) -> bool:
+    if file.suffix.lower() == ".npy":
+        return paired or (len(shape := np.squeeze(read_array(file)).shape) == 2 and min(shape) >= _SMALLEST_MAP)
     with open(file, "rb") as png:
         return png.read(26)[24:] == b"\x10\x00"  # the header's bit depth and colour type: 16, grey
 
-# %% ../../nbs/internals/data_folders.ipynb #b414f114
-def read_plain(root: Path, files: Sequence[Path]) -> Layout:
-    "name.wav with name.npy or name.png, in folders by room or by split, or all together."
-
-    def name(file: Path) -> tuple[str, ...]:  # audio/audio_7.wav and depth/depth_7.npy pair up too
-        *folders, stem = file.relative_to(root).with_suffix("").parts
-        return *(f for f in folders if f not in ("audio", "depth")), re.sub("^(audio|depth)_", "", stem)
-
+# %% ../../nbs/internals/data_folders.ipynb #3b281dfd
+def _pair(root: Path, files: Sequence[Path]) -> tuple[dict[tuple[str, ...], Path], dict[tuple[str, ...], Path]]:
+    "The recordings and the depth maps, by their keys. Our own predictions are never depth."
     audio: dict[tuple[str, ...], Path] = {}
     for file in (file for file in files if file.suffix.lower() in AUDIO_SUFFIXES):
-        if audio.setdefault(name(file), file) != file:
-            raise InputError(f"{audio[name(file)]} and {file} would share one depth map; keep one")
-    pictures = [file for file in files if file.suffix.lower() == ".png" and (name(file) in audio or _is_depth(file))]
-    depth = {name(file): file for file in pictures + [file for file in files if file.suffix.lower() == ".npy"]}
+        if (other := audio.setdefault(_key(file, root), file)) != file:
+            raise InputError(f"{other} and {file} would share one depth map; keep one")
+    depth: dict[tuple[str, ...], Path] = {}
+    pictures = {}
+    for file in files:
+        key, suffix = _key(file, root), file.suffix.lower()
+        if suffix not in (".npy", ".png") or made_from(file) is not None:
+            continue
+        if _is_map(file, key in audio):
+            if (other := depth.setdefault(key, file)) != file and not _agree(other, file):
+                raise InputError(
+                    f"{other} and {file} are different depth maps for one recording; keep the measured one"
+                )
+        elif key in audio:
+            pictures[key] = file  # with nothing better, reading it will say what is wrong with it
+    return audio, pictures | depth
+
+
+def _agree(*files: Path) -> bool:
+    first, second = (read_depth(Item((file,), file, "", "train"), None) for file in files)
+    return np.allclose(np.nan_to_num(first, posinf=0), np.nan_to_num(second, posinf=0), atol=0.002)
+
+# %% ../../nbs/internals/data_folders.ipynb #f7039a65
+_SPLIT_NAMES = {"train": "train(ing)?", "val": "val(id|idation)?|dev", "test": "test(ing)?|eval(uation)?"}
+_TAKE = r"(take|rec|recording|day|session|run|pose|position|sample)[\W_]*\d+|\d{4}\D?\d\d\D?\d\d[\W\d_T]*"
+
+
+def _split_named(folder: str) -> str | None:
+    for split, names in _SPLIT_NAMES.items():
+        if re.fullmatch(rf"({names})[\W_]*(s|sets?|data|split)?", folder, re.I):
+            return split
+    return None
+
+
+def _rooms(keys: Sequence[tuple[str, ...]]) -> list[str]:
+    "Each sample's room."
+    takes = Counter(key[:-1] for key in keys)
+    places = []
+    for key in keys:
+        folders = [folder for folder in key[:-1] if not _split_named(folder) and not re.fullmatch(_TAKE, folder, re.I)]
+        one_take = len(folders) > 1 and folders[-1] == key[-2] and takes[key[:-1]] == 1
+        places.append(folders[:-1] if one_take else folders)
+    shared = len(os.path.commonprefix(places))
+    return ["/".join(folders[: shared + 1]) for folders in places]
+
+# %% ../../nbs/internals/data_folders.ipynb #2fbe7b73
+def read_plain(root: Path, files: Sequence[Path]) -> Layout:
+    "name.wav with name.npy or name.png, in folders by room or by split, or all together."
+    audio, depth = _pair(root, files)
     if not depth:
         raise InputError("no dataset was found: expected a published layout, or name.wav with name.npy or name.png")
-    items = []
-    for key in sorted(depth, key=lambda key: [re.sub(r"\d+", lambda n: n[0].zfill(20), part) for part in key]):
-        split = next(
-            (s for part in key[:-1] if (s := re.sub("^valid(ation)?$", "val", part.lower())) in SPLITS), "train"
-        )
-        items.append(Item((audio.pop(key, depth[key].with_suffix(".wav")),), depth[key], "/".join(key[:-1]), split))
-    notes = (
-        [f"{len(audio)} recordings have no depth and are not used, such as {min(audio.values()).name}."]
-        if audio
-        else []
-    )
-    if not any(item.split == "test" for item in items):
-        if len({item.scene for item in items}) < 3:
+    keys = sorted(depth, key=lambda key: [re.sub(r"\d+", lambda n: n[0].zfill(20), part) for part in key])
+    splits = [next(filter(None, map(_split_named, key[:-1])), None) for key in keys]
+    if "train" in splits and None in splits:
+        stray = depth[keys[splits.index(None)]].relative_to(root)
+        raise InputError(f"{stray} is in no split; put it in a folder called train, val or test")
+    items = [
+        Item((audio.pop(key, depth[key].with_suffix(".wav")),), depth[key], room, split or "train")
+        for key, room, split in zip(keys, _rooms(keys), splits)
+    ]
+    notes = []
+    if audio:
+        notes.append(f"{len(audio)} recordings have no depth and are not used, such as {min(audio.values()).name}.")
+    if "test" not in splits:
+        if len({item.scene for item in items if item.split == "train"}) < 3 - ("val" in splits):
             notes.append(
-                "Split in file order. For scores on unseen rooms, put each of three or more rooms in its own folder."
+                "Split in file order. For scores on unseen rooms, put each of three or more in its own folder."
             )
         items = hold_out(items, "test")
     return Layout(Settings(camera=Camera(None, None), source="own recordings"), items, None, notes, published=False)

@@ -5,31 +5,53 @@
 # %% auto #0
 __all__ = ['AUDIO_SUFFIXES', 'MAX_SECONDS', 'MAX_VALUES', 'read_audio', 'two_ears', 'resample']
 
-# %% ../../nbs/internals/data_sound.ipynb #997402a0
+# %% ../../nbs/internals/data_sound.ipynb #ed9f4b8f
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import av
 import numpy as np
-import soundfile
 import soxr
 
 from ..errors import InputError
 from ..files import PathLike
 
-# %% ../../nbs/internals/data_sound.ipynb #b93c0cd7
-AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
+# %% ../../nbs/internals/data_sound.ipynb #33b86f1f
+AUDIO_SUFFIXES = (".wav", ".flac", ".aiff", ".aif", ".aifc", ".caf", ".w64", ".ogg", ".opus", ".mp3", ".m4a")
 MAX_SECONDS, MAX_VALUES = 300, 200_000_000  # a recording's length, and its samples over all channels
 
 
-def _check_size(frames: int, channels: int, rate: float) -> None:
-    if frames == 0:
-        raise InputError("it is empty: it holds no samples")
+def _check_size(frames: float, channels: int, rate: float) -> None:
     if frames > MAX_SECONDS * rate or frames * channels > MAX_VALUES:
         limit = f"{MAX_SECONDS} s and {MAX_VALUES // 10**6} million samples"
         raise InputError(f"it is too long: {frames / rate:.0f} s of {channels} channels, and the limit is {limit}")
 
-# %% ../../nbs/internals/data_sound.ipynb #5cec6625
+# %% ../../nbs/internals/data_sound.ipynb #8bbb39f6
+# Sound files only: FFmpeg also knows playlists, which would open other files.
+_OPTIONS = {"format_whitelist": "wav,flac,aiff,caf,w64,ogg,mp3,mov", "probesize": "32", "max_probe_packets": "1"}
+_EMPTY = "it is empty: it holds no samples"
+
+
+def _decode(container: Any, seconds: float | None) -> tuple[np.ndarray, int]:
+    pieces, count, stated = [], 0, (container.duration or 0) / av.time_base
+    for frame in container.decode(audio=0):
+        rate, channels, piece = frame.sample_rate, frame.layout.nb_channels, frame.to_ndarray()
+        pieces.append(piece if frame.format.is_planar else piece.reshape(-1, channels).T)
+        count += frame.samples
+        _check_size(max(count, stated * rate), channels, rate)
+        if seconds is not None and count >= seconds * rate:
+            break
+    if not pieces:
+        raise InputError(_EMPTY)
+    audio, kind = np.concatenate(pieces, 1, dtype=np.float32), pieces[0].dtype
+    if kind.kind != "f":
+        audio /= 2 ** (8 * kind.itemsize - 1)
+        audio -= kind.kind == "u"
+    return audio[:, : None if seconds is None else round(seconds * rate)], rate
+
+
 def read_audio(path: PathLike, seconds: float | None = None) -> tuple[np.ndarray, int]:
     "A file's samples (channels, samples), all of them or the first `seconds`, and their rate."
     if not Path(path).is_file():
@@ -37,16 +59,16 @@ def read_audio(path: PathLike, seconds: float | None = None) -> tuple[np.ndarray
     if Path(path).stat().st_size == 0:
         raise InputError("the file is empty")
     try:
-        with soundfile.SoundFile(path) as file:
-            _check_size(file.frames, file.channels, file.samplerate)
-            frames = file.frames if seconds is None else min(file.frames, round(seconds * file.samplerate))
-            return file.read(frames, dtype="float32", always_2d=True).T, file.samplerate
-    except soundfile.LibsndfileError as error:
+        with av.open(os.path.abspath(path), options=_OPTIONS) as container:
+            return _decode(container, seconds)
+    except PermissionError:
+        raise InputError("there is no permission to read it") from None
+    except (av.FFmpegError, IndexError):  # the second: a video without sound
         raise InputError(
-            f"it is not audio that can be read: use WAV, FLAC, OGG or MP3 ({error.error_string})"
+            "it is damaged, or not audio that can be read: use WAV, FLAC, AIFF, CAF, OGG, MP3 or M4A"
         ) from None
 
-# %% ../../nbs/internals/data_sound.ipynb #3a82f9bf
+# %% ../../nbs/internals/data_sound.ipynb #c1c1fdcb
 def two_ears(audio: Any, rate: float, channels: Sequence[int] | None = None, silence: bool = False) -> np.ndarray:
     "The left and right ears (2, samples) of an array of any number type, whichever axis its channels are on."
     audio = np.asarray(audio)
@@ -56,11 +78,13 @@ def two_ears(audio: Any, rate: float, channels: Sequence[int] | None = None, sil
         )
     audio = np.atleast_2d(audio)
     audio = audio.T if audio.shape[0] > audio.shape[1] > 0 else audio
-    _check_size(audio.shape[1] * (len(audio) > 0), len(audio), rate)
+    if audio.size == 0:
+        raise InputError(_EMPTY)
+    _check_size(audio.shape[1], len(audio), rate)
     if len(audio) == 1:
         raise InputError("it is mono, and depth needs two ears: record in stereo")
     if channels is None and len(audio) > 2:
-        raise InputError(f"it has {len(audio)} channels: choose the left and right ears, as in --channels 0 1")
+        raise InputError(f"it has {len(audio)} channels: choose the left and right ears, as in `channels=(0, 1)`")
     chosen = [0, 1] if channels is None else list(channels)
     if len(chosen) != 2 or len(set(chosen) & set(range(len(audio)))) != 2:
         raise InputError(f"channels must be two different numbers from 0 to {len(audio) - 1}, not {chosen}")

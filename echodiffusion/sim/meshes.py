@@ -88,13 +88,13 @@ def _lowest_floor(points: np.ndarray, normals: np.ndarray) -> np.ndarray:
     first = int(np.argmax(within >= within.max() / 3))
     return level[(level[:, 2] >= level[first, 2]) & (level[:, 2] < level[first, 2] + 0.15)]
 
-# %% ../../nbs/internals/sim_meshes.ipynb #dd399dbc
+# %% ../../nbs/internals/sim_meshes.ipynb #ac2a211e
 def load_room(path: PathLike, up: str | None = None, units: str = "m", material: Material = SCAN_MATERIAL) -> Room:
     "A room from a mesh file. `up` is x, y, z, -x, -y or -z; only glTF, which fixes it as y, may leave it out."
     path = Path(path)
     up = up or ("y" if path.suffix.lower() in (".glb", ".gltf") else None)
     if up not in ("x", "y", "z", "-x", "-y", "-z"):
-        raise InputError(f"{path}: say which axis is up (--up x, y or z): z in Replica, y in most phone scans")
+        raise InputError(f"{path}: say which axis is up, as in `up='z'` for Replica; most phone scans have y")
     if units not in UNITS:
         raise InputError(f"unknown unit {units!r}; choose from {', '.join(UNITS)}")
     sign = -1 if up[0] == "-" else 1
@@ -102,13 +102,13 @@ def load_room(path: PathLike, up: str | None = None, units: str = "m", material:
     size = np.ptp(triangles.reshape(-1, 3), axis=0)
     if not (size.min() > 1 and size.max() < 150):
         extent = " x ".join(f"{side:.3g}" for side in size)
-        raise InputError(f"{path} measures {extent} m, which is no room; set its unit (--units {'|'.join(UNITS)})")
+        raise InputError(f"{path} measures {extent} m, which is no room; set its unit, as in `units='mm'`")
     normals = np.cross(triangles[:, 1] - triangles[:, 0], triangles[:, 2] - triangles[:, 0])
     areas, normals = np.linalg.norm(normals, axis=1) / 2, unit(normals)
     points, faces = _scatter(triangles, areas, 30_000)
     floor = _lowest_floor(points, normals[faces])
     if len(floor) < 10:
-        raise InputError(f"{path} has no level floor with {up} up; set its up axis (--up)")
+        raise InputError(f"{path} has no level floor with {up} up; set its up axis, as in `up='y'`")
     planes = find_planes(points, normals[faces], areas.sum())
     surface_of, centres = np.full(len(triangles), -1), triangles.mean(1)
     for index, (centre, u, v) in reversed(list(enumerate(planes))):

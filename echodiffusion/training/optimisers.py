@@ -24,32 +24,35 @@ def orthogonalise(matrices: Tensor) -> Tensor:
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x
 
-# %% ../../nbs/internals/training_optimisers.ipynb #8cac01a9
+# %% ../../nbs/internals/training_optimisers.ipynb #892841c1
 class Muon(torch.optim.Optimizer):
     "Momentum with orthogonal updates (Jordan et al. 2024). Unlike PyTorch's, it also takes convolutions."
 
     def __init__(self, weights: list[Tensor], lr: float, weight_decay: float) -> None:
         super().__init__(weights, {"lr": lr, "weight_decay": weight_decay})
+        self.found_inf = weights[0].new_zeros(())  # 1 skips the step, as it does in PyTorch's fused optimisers
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         [group], alike = self.param_groups, defaultdict(list)
+        go = 1 - self.found_inf  # a factor and not a branch, which would wait for the device
+        rate, blend = group["lr"] * go, 0.1 * go
+        decay = 1 - rate * group["weight_decay"]
         for weight in group["params"]:
             if weight not in self.state:
                 self.state[weight]["momentum"] = torch.zeros_like(weight)
-            direction = weight.grad.lerp(self.state[weight]["momentum"].lerp_(weight.grad, 0.1), 0.9)
+            gradient = weight.grad.nan_to_num(0, 0, 0)
+            direction = gradient.lerp_(self.state[weight]["momentum"].lerp_(gradient, blend), 0.9)
             alike[weight.shape].append((weight.movedim(1, -1), direction.movedim(1, -1).flatten(1)))
         for pairs in alike.values():
             directions = torch.stack([direction for _, direction in pairs])
             rows, columns = directions.shape[1:]
             updates = orthogonalise(directions) if rows <= columns else orthogonalise(directions.mT).mT
-            size = 0.2 * max(rows, columns) ** 0.5  # that of an AdamW update, so one rate serves both
+            size = rate * (0.2 * max(rows, columns) ** 0.5)  # that of an AdamW update, so one rate serves both
             for (weight, _), update in zip(pairs, updates):
-                weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(
-                    update.reshape(weight.shape), alpha=group["lr"] * size
-                )
+                weight.mul_(decay).addcmul_(update.reshape(weight.shape), size, value=-1)
 
-# %% ../../nbs/internals/training_optimisers.ipynb #a2815ba8
+# %% ../../nbs/internals/training_optimisers.ipynb #e12072be
 def make_optimizers(model: nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]:
     "The recipe's optimiser; with Muon, which is for weight matrices, AdamW takes everything else."
     layers = (m for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d | nn.ConvTranspose2d))
@@ -60,13 +63,15 @@ def make_optimizers(model: nn.Module, recipe: Recipe) -> list[torch.optim.Optimi
     }
     trainable = [p for p in model.parameters() if p.requires_grad]
     adam = torch.optim.Adam if recipe.optimizer == "adam" else torch.optim.AdamW
-    betas = (0.9, 0.999 if recipe.published else 0.99)
+    betas = (0.9, recipe.beta2)
     rest = adam(
         [p for p in trainable if p not in hidden], recipe.lr, betas, weight_decay=recipe.weight_decay, fused=True
     )
     return [rest, Muon([p for p in trainable if p in hidden], recipe.lr, recipe.weight_decay)] if hidden else [rest]
 
-# %% ../../nbs/internals/training_optimisers.ipynb #d0c8dbf5
+# %% ../../nbs/internals/training_optimisers.ipynb #503888a8
 def learning_rate(recipe: Recipe, progress: float) -> float:
-    "A short warm-up, then a straight line to zero, as `progress` goes from 0 to 1. Published recipes hold it still."
-    return recipe.lr if recipe.published else recipe.lr * min(0.05 + progress / 0.03, 1, (1 - progress) / 0.8)
+    "A short warm-up, then a straight line to zero, as `progress` goes from 0 to 1."
+    if recipe.schedule == "constant":
+        return recipe.lr
+    return recipe.lr * min(0.05 + progress / 0.03, 1, (1 - progress) / 0.8)
