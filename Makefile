@@ -1,7 +1,7 @@
 # Every target makes the environment that it needs.
 PYTHON ?= python3
 DEMO ?= --out runs/demo
-LAB ?= nbs
+LAB ?= .
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Quarto from the system if it is there, or else from conda-forge.
@@ -24,7 +24,7 @@ test-slow: .venv/dev $(QUARTO_ENV)
 	$(WITH_QUARTO) $(BIN)/pytest -m slow
 
 lab: .venv/dev
-	$(BIN)/jupyter lab $(LAB)
+	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/nbs/course/01_tour.ipynb $(LAB)
 
 docs: .venv/dev $(QUARTO_ENV)
 	$(WITH_QUARTO) $(BIN)/nbdev_docs

@@ -1,5 +1,8 @@
 """What several test files share."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import soundfile
 
@@ -21,3 +24,13 @@ def write(path, audio, rate=44_100, subtype=None):
     path.parent.mkdir(parents=True, exist_ok=True)
     soundfile.write(path, np.transpose(audio), rate, subtype)
     return path
+
+
+def copy_project(folder):
+    "The project's own files in `folder`, without the datasets and runs of whoever works in this checkout."
+    root = Path(__file__).parent.parent
+    for name in "nbs", "echodiffusion", "data/paper-small":
+        shutil.copytree(root / name, folder / name, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    for name in "data/example.wav", "data/example.npy", "settings.ini", "setup.py", "pyproject.toml", "README.md":
+        shutil.copy(root / name, folder / name)
+    return folder

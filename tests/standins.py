@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
 PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten.convolution_backward}
@@ -17,8 +17,7 @@ class Float16(TorchDispatchMode):
     products = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        halves = any(getattr(leaf, "dtype", None) == torch.float16 for leaf in tree_leaves(args))
-        if function.overloadpacket not in PRODUCTS or not halves:
+        if function.overloadpacket not in PRODUCTS or args[0].dtype != torch.float16:
             return function(*args, **(kwargs or {}))
         self.products += 1
         result = function(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **(kwargs or {}))

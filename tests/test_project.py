@@ -1,6 +1,7 @@
 """The notebooks run, and the package is what they export."""
 
 import ast
+import itertools
 import re
 import shutil
 import subprocess
@@ -11,18 +12,34 @@ from unittest.mock import MagicMock
 
 import nbformat
 import pytest
+from helpers import copy_project
 from nbclient import NotebookClient
 
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted([*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/*/*.ipynb")])
 
 
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    return copy_project(tmp_path_factory.mktemp("project"))
+
+
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_each_notebook_runs_alone(path):
+def test_each_notebook_runs_alone(path, project):
     notebook = nbformat.read(path, 4)
     assert path.stat().st_size < 1e6
     if any(cell.cell_type == "code" for cell in notebook.cells):
-        NotebookClient(notebook, timeout=400, resources={"metadata": {"path": path.parent}}).execute()
+        folder = project / path.parent.relative_to(ROOT)
+        NotebookClient(notebook, timeout=400, resources={"metadata": {"path": folder}}).execute()
+
+
+def test_each_lesson_leads_to_the_next():
+    lessons = [
+        path for folder in ("course", "beyond", "acoustics") for path in sorted(ROOT.glob(f"nbs/{folder}/*.ipynb"))
+    ]
+    for lesson, following in itertools.pairwise(lessons):
+        link = re.search(r"Next: \[.*?]\((.*?)\)", nbformat.read(lesson, 4).cells[-1].source)
+        assert link and (lesson.parent / link[1]).resolve() == following.resolve(), lesson.name
 
 
 def test_exports_are_current(tmp_path):

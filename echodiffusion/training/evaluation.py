@@ -68,10 +68,16 @@ def plot_examples(pipes: dict[str, EchoDepthPipeline], split: Split, count: int 
     errors = {f"{name}\nerror": abs(predicted - depth) * (depth > 0) for name, predicted in maps.items()}
     return draw_maps({"truth": depth} | maps | errors, list(errors), "\n".join(map(repr, pipes.values())))
 
-# %% ../../nbs/internals/training_evaluation.ipynb #33a4343d
+# %% ../../nbs/internals/training_evaluation.ipynb #61fc0c98
 @dataclass(repr=False)
 class Evaluation:
-    "A model's scores beside the mean depth map's. `result['rmse']` is short for `result.metrics['rmse']`."
+    """A model's scores beside the mean depth map's. It prints as a table.
+
+    Attributes:
+        metrics: The means of `rmse`, `rel`, `log10`, `delta1`, `delta2` and `delta3`. `result["rmse"]` gives one.
+        baseline: The same for the mean depth map.
+        samples: How many images were scored.
+    """
 
     metrics: dict[str, float]
     baseline: dict[str, float]
@@ -87,12 +93,28 @@ class Evaluation:
         return f"{table}\n{self.samples:,} samples of {self.split.settings.source}; {self.pipe!r}"
 
     def plot(self, count: int = 6) -> Any:
-        "Truth, prediction and error for `count` evenly spaced samples."
+        """A figure of the truth, the prediction and its error.
+
+        Args:
+            count: How many samples, evenly spaced.
+
+        Examples:
+            >>> figure = result.plot()
+        """
         return plot_examples({self.pipe.preset: self.pipe}, self.split, count)
 
 # %% ../../nbs/internals/training_evaluation.ipynb #22b5b7b7
 def evaluate(pipe: EchoDepthPipeline, data: Split | Dataset) -> Evaluation:
-    "Score `pipe` on a split (of a whole dataset, the test split), beside the training split's mean map."
+    """Score a model, beside the mean depth map of the training split.
+
+    Args:
+        pipe: The model.
+        data: A split. Of a whole dataset, the test split is taken.
+
+    Examples:
+        >>> result = evaluate(pipe, data["test"])
+        >>> print(result["rmse"], result.baseline["rmse"])
+    """
     split = _as_trained(pipe, data["test"] if isinstance(data, Dataset) else data)
     if processes().num_processes > 1:
         pipe.to(processes().device)
