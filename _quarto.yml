@@ -7,9 +7,11 @@ format:
     theme: cosmo
     css: styles.css
     toc: true
-    code-overflow: scroll
+    toc-location: body
+    toc-depth: 2
+    code-overflow: wrap
     html-math-method: mathml
-    grid: {body-width: 1000px, sidebar-width: 230px, margin-width: 170px}
+    grid: {body-width: 1100px, sidebar-width: 210px, margin-width: 0px, gutter-width: 1rem}
 
 filters: [readme-links.lua]
 
@@ -18,11 +20,23 @@ website:
   navbar:
     background: dark
     search: true
+    pinned: true
+    left:
+      - {text: Start the course, href: course/01_tour.ipynb}
+      - {text: Guides, href: guides/hardware.ipynb}
+      - {text: Reference, href: guides/reference.ipynb}
   page-navigation: true
   sidebar:
     style: floating
+    collapse-level: 1
     contents:
       - index.ipynb
+      - section: The course
+        contents: "course/*.ipynb"
+      - section: Beyond the paper
+        contents: "beyond/*.ipynb"
+      - section: Acoustics
+        contents: "acoustics/*.ipynb"
       - section: Guides
         contents:
           - guides/hardware.ipynb
@@ -30,13 +44,7 @@ website:
           - guides/results.ipynb
           - guides/differences.ipynb
           - guides/limits.ipynb
+          - guides/reference.ipynb
           - guides/contributing.ipynb
-          - internals/api.ipynb
-      - section: The course
-        contents: "course/*.ipynb"
-      - section: Beyond the paper
-        contents: "beyond/*.ipynb"
-      - section: Acoustics
-        contents: "acoustics/*.ipynb"
       - section: Internals
         contents: "internals/*.ipynb"

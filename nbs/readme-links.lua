@@ -5,3 +5,10 @@ function Link(link)
     return link
   end
 end
+
+-- A README cannot play sound.
+function Div(div)
+  if quarto.doc.is_format("gfm") and div.classes:includes("listen") then
+    return {}
+  end
+end

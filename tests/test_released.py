@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from echodiffusion import EchoDepthPipeline, load_dataset
+from echodiffusion.models.presets import PRESETS
 
 HERE = Path(__file__).parent
 pytestmark = pytest.mark.parametrize("release", sorted((HERE / "released").iterdir()), ids=lambda path: path.name)
@@ -35,7 +36,7 @@ def test_a_model_predicts_what_it_did_and_does_so_again_once_saved(release, name
 
 def test_the_presets_that_are_too_large_to_keep_have_the_same_layers(release):
     for preset, digest in expected(release, "layers").items():
-        weights = EchoDepthPipeline.from_preset(preset).model.state_dict()
+        weights = EchoDepthPipeline.from_preset(preset, **PRESETS[preset].earlier).model.state_dict()
         layers = sorted((name, tuple(tensor.shape)) for name, tensor in weights.items())
         assert hashlib.sha256(repr(layers).encode()).hexdigest()[:16] == digest, preset
 

@@ -42,6 +42,7 @@ class PaperConfig:
     convs: Annotated[int, Field(ge=1, le=8)] = 2  # in each DA module
     wav2vec: Annotated[str | None, BeforeValidator(_optional)] = "facebook/wav2vec2-base-960h"  # None: no EWDE
     train_wav2vec: bool = False  # unfreeze its transformer
+    spread_kinds: bool = False  # standardise the embedder's scores, so that it cannot collapse; the paper does not
     context: Width = 768  # the width of the condition's tokens
     unet_widths: FourWidths = (32, 64, 128, 128)
     unet_blocks: Annotated[int, Field(ge=1, le=8)] = 2

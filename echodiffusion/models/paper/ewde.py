@@ -9,6 +9,14 @@ __all__ = ['ProbabilityEmbedder', 'EmbedAdapter', 'EWDE']
 import torch
 from torch import Tensor, nn
 
+# %% ../../../nbs/course/06_ewde.ipynb #9385fab2
+class _SpreadScores(nn.BatchNorm1d):
+    "Standardises each kind's score (..., classes) over all the other axes."
+
+    def forward(self, scores: Tensor) -> Tensor:
+        rows = scores.reshape(-1, scores.shape[-1])  # (ears in the batch, classes)
+        return super().forward(rows).reshape(scores.shape)
+
 # %% ../../../nbs/course/06_ewde.ipynb #a095c6be
 _FEATURES = 768  # numbers that wav2vec gives for each ear
 _HIDDEN = 400  # between the embedder's two linear layers
@@ -17,12 +25,15 @@ _HIDDEN = 400  # between the embedder's two linear layers
 class ProbabilityEmbedder(nn.Module):
     "Sorts features softly into `classes` kinds, and mixes the kinds' embeddings."
 
-    def __init__(self, width: int = 768, classes: int = 100) -> None:
+    def __init__(
+        self, width: int = 768, classes: int = 100, spread: bool = False
+    ) -> None:
         super().__init__()
         self.probabilities = nn.Sequential(
             nn.Linear(_FEATURES, _HIDDEN),
             nn.GELU(),
             nn.Linear(_HIDDEN, classes),
+            _SpreadScores(classes, affine=False) if spread else nn.Identity(),
             nn.Softmax(dim=-1),
         )
         self.embeddings = nn.Parameter(torch.randn(classes, width))  # the table E
@@ -57,9 +68,9 @@ class EmbedAdapter(nn.Module):
 class EWDE(nn.Module):
     "Makes the condition: a token of `width` numbers for each ear."
 
-    def __init__(self, width: int = 768) -> None:
+    def __init__(self, width: int = 768, spread: bool = False) -> None:
         super().__init__()
-        self.embedder = ProbabilityEmbedder(width)
+        self.embedder = ProbabilityEmbedder(width, spread=spread)
         self.adapter = EmbedAdapter(width)
         self.ears = nn.Parameter(0.1 * torch.randn(2, width))  # the marks: left, right
 

@@ -50,7 +50,7 @@ class Encoders(DepthModel):
         if c.wav2vec is None:  # switch
             self.constant = nn.Parameter(0.1 * torch.randn(2, c.context))
             return
-        self.ewde = EWDE(c.context)
+        self.ewde = EWDE(c.context, c.spread_kinds)
         self.frozen = c.wav2vec  # only its name is kept
         if c.train_wav2vec:  # switch
             self.frozen = None
