@@ -11,6 +11,7 @@ import sys
 import warnings
 from argparse import SUPPRESS, ArgumentParser
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 # %% ../nbs/internals/cli.ipynb #2cb05ebd
@@ -20,9 +21,18 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--device": {"help": "cpu or cuda; by default a GPU if there is one"},
     "--channels": {"type": int, "nargs": 2, "metavar": ("LEFT", "RIGHT"), "help": "the ears' channels, counted from 0"},
     "--depth-unit": {"help": "m, cm, mm, in, ft, or the metres in one unit, if not the layout's own"},
+    "--window-ms": {"type": float, "help": "the length of an echo, from 25 to 250; mostly 60 by default"},
+    "--class": {"dest": "classes", "action": "append", "metavar": "FILE.py:NAME", "help": "your own nn.Module"},
+    "--metric": {"dest": "metrics", "action": "append", "metavar": "FILE.py:NAME", "help": "a metric of your own"},
     "--epochs": {"type": float, "help": "budget in passes over the data; by default the recipe's"},
     "--minutes": {"type": float, "help": "budget in minutes"},
-    "--recipe": {"choices": ["tuned", "published"], "help": "ours (default), or each method's own paper's"},
+}
+_DATA = "--channels", "--depth-unit", "--window-ms"
+_HOMES = {  # the modules of tools.commands, and the commands in each
+    "predicting": ("predict", "export"),
+    "data": ("simulate", "fetch", "chirp", "inspect"),
+    "training": ("train", "demo", "reproduce", "bench"),
+    "scoring": ("evaluate", "compare"),
 }
 
 
@@ -33,9 +43,11 @@ def _command(commands: Any, name: str, summary: str, *shared: str) -> Any:
         parser.add_argument(option, **_SHARED[option])
     return parser.add_argument
 
-# %% ../nbs/internals/cli.ipynb #cfffb0fb
+# %% ../nbs/internals/cli.ipynb #8af5ca0a
 def _data_commands(commands: Any) -> None:
-    add = _command(commands, "simulate", "simulate a dataset of echoes and depth maps", "--seed", "--overwrite")
+    add = _command(
+        commands, "simulate", "simulate a dataset of echoes and depth maps", "--seed", "--overwrite", "--window-ms"
+    )
     add("path", help="the folder to write")
     add("--samples", type=int, help="default 20000, at 54 kB each")
     add("--hrtf", action="append", help="builtin (default), pair, or a SOFA file; repeat it to mix heads")
@@ -72,40 +84,48 @@ def _training_commands(commands: Any) -> None:
     add("--out", help="the model folder to write; default runs/PRESET")
     add("--init", metavar="MODEL", help="fine-tune this model: a folder, a Hub id, or 'shipped'")
     add("--set", dest="settings", action="append", metavar="NAME=VALUE", help="change the preset, as in encoder=fpn")
+    add("--recipe", help="tuned (default), published, or FILE.py:NAME for a Recipe of your own")
+    add("--loss", metavar="FILE.py:NAME", help="a loss of your own")
     add("--lr", type=float, help="the peak learning rate")
     add("--batch-size", type=int, help="over all processes")
     add("--resume", action="store_true", help="continue the run in --out; a larger budget extends it")
     add("--tensorboard", action="store_true", help="also log to OUT/tensorboard")
     add = _command(
         commands,
-        "evaluate",
-        "score models beside the mean depth map",
-        "--device",
-        "--channels",
-        "--depth-unit",
-        "--overwrite",
-    )
-    add("models", nargs="*", default=[], help="folders, Hub ids, or 'shipped' (default)")
-    add("--data", required=True, help="a dataset in any known layout")
-    add("--split", choices=["train", "val", "test"], help="default test")
-    add("--json", dest="as_json", action="store_true", help="print JSON")
-    add("--figure", help="write a picture of truth, prediction and error")
-    add = _command(
-        commands,
         "reproduce",
         "rerun the paper's tables; run it again to resume",
-        "--recipe",
         "--epochs",
         "--minutes",
-        "--channels",
-        "--depth-unit",
+        "--class",
+        *_DATA,
     )
+    add("--recipe", choices=["tuned", "published"], help="ours (default), or each method's own paper's")
     add("data", help="a dataset in any known layout")
     add("--out", required=True, help="the folder for the runs and results.json")
     add("--paper", choices=["paper", "paper-small"], help="the size of the paper's model; default paper")
     add("--seeds", type=int, help="default 3; ablations take at most 2")
     add("--only", nargs="+", metavar="ROW", help="some rows, such as tof echonet fpn")
     add("--dry-run", action="store_true", help="only estimate the hours")
+
+# %% ../nbs/internals/cli.ipynb #22a44f44
+def _scoring_commands(commands: Any) -> None:
+    shared = "--device", "--overwrite", "--class", "--metric", *_DATA
+    evaluate = _command(commands, "evaluate", "score models beside the mean depth map", *shared)
+    evaluate("models", nargs="*", default=[], help="folders, Hub ids, .npy predictions, or 'shipped' (default)")
+    compare = _command(commands, "compare", "compare models, with intervals over rooms", *shared)
+    compare(
+        "models", nargs="+", help="folders, Hub ids, .npy predictions, or 'shipped'; differences are from the first"
+    )
+    for add in evaluate, compare:
+        add("--data", required=True, help="a dataset in any known layout")
+        add("--split", choices=["train", "val", "test"], help="default test")
+    evaluate("--json", dest="as_json", action="store_true", help="print JSON")
+    evaluate("--figure", help="write a picture of truth, prediction and error")
+    evaluate("--per-sample", metavar="FILE.csv", help="write a row for each sample")
+    evaluate("--save", metavar="FILE.npy", help="write the predictions")
+    compare("--controls", action="store_true", help="also score with shuffled echoes, and with swapped ears")
+    compare("--csv", metavar="FILE.csv", help="write every mean, interval and difference")
+    compare("--latex", metavar="FILE.tex", help="write the table of means")
 
 # %% ../nbs/internals/cli.ipynb #2ba0d287
 def _using_commands(commands: Any) -> None:
@@ -114,7 +134,14 @@ def _using_commands(commands: Any) -> None:
     add("--samples", type=int, help="default 6000")
     add("--minutes", type=float, help="of training, for both models together; default 2")
     add = _command(
-        commands, "predict", "turn recordings into depth maps", "--channels", "--seed", "--device", "--overwrite"
+        commands,
+        "predict",
+        "turn recordings into depth maps",
+        "--channels",
+        "--seed",
+        "--device",
+        "--overwrite",
+        "--class",
     )
     add("recordings", nargs="+", help="WAV, FLAC, AIFF, CAF, OGG, MP3 or M4A files, or folders of them")
     add("--model", help="a folder, a Hub id, or 'shipped' (default)")
@@ -135,7 +162,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     "Run a command. Whatever the user can put right is printed as its cause alone."
     parser = ArgumentParser("echodiffusion", description="Depth maps from two-ear echoes of a chirp.")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for add in _using_commands, _data_commands, _training_commands:
+    for add in _using_commands, _data_commands, _training_commands, _scoring_commands:
         add(subparsers)
     options = vars(parser.parse_args(arguments))
     from echodiffusion.errors import InputError, as_options  # only now, so that --help is instant
@@ -143,11 +170,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not be in the terminal's encoding
     try:
-        from echodiffusion.tools import commands
+        name = options.pop("command")
+        [home] = [home for home, names in _HOMES.items() if name in names]
+        module = import_module(f"echodiffusion.tools.commands.{home}")
 
         with warnings.catch_warnings():
             warnings.showwarning = lambda text, *_, **__: print(f"warning: {as_options(str(text))}", file=sys.stderr)
-            return getattr(commands, options.pop("command"))(**options) or 0
+            return getattr(module, name)(**options) or 0
     except KeyboardInterrupt as stop:
         print(as_options(str(stop)) or "stopped", file=sys.stderr)
         return 130

@@ -38,6 +38,8 @@ def as_options(message: str) -> str:
     "`message` with its advice spelled for the command line."
 
     def option(advice: re.Match[str]) -> str:
+        if advice[1] == "model" and advice[2].endswith("()"):  # an instance cannot be typed, so its class is named
+            return f"--class FILE.py:{advice[2][:-2]}"
         value = "" if advice[2] == "True" else " " + re.sub("[(),']", "", advice[2])
         return f"--{advice[1].replace('_', '-')}{value}"
 

@@ -8,13 +8,14 @@ __all__ = ['MAX_SAMPLES', 'EchoDepthPipeline']
 # %% ../nbs/internals/pipeline.ipynb #077dd1b4
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from .audio import lead
 from .data.onset import cut
@@ -95,15 +96,30 @@ class EchoDepthPipeline(SavedModel):
         Examples:
             >>> depth = pipe.predict(data["test"][:4].echo)
         """
-        model = self.model.eval() if self.model.training else self.model
-        size = 8 if model.mixed and self.device.type == "cpu" else 32
-        result = np.empty((len(echoes), *[num_samples] * (num_samples > 0), SIZE, SIZE), np.float32)
-        for start in range(0, len(echoes), size):
-            echo = torch.as_tensor(echoes[start : start + size], dtype=torch.float32, device=self.device)
-            result[start : start + size] = (
-                (model.sample(echo, num_samples, seed) if num_samples else infer(model, echo)).cpu().numpy()
+        if num_samples:
+            return self.sample(echoes, num_samples, seed)[1]
+        depth = np.empty((len(echoes), SIZE, SIZE), np.float32)
+        for rows, echo in self._batches(echoes):
+            depth[rows] = infer(self.model, echo).cpu().numpy()
+        return depth
+
+    @torch.no_grad()
+    def sample(self, echoes: np.ndarray, num_samples: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        "Both the estimate and the samples that `predict` gives, from one pass."
+        depth = np.empty((len(echoes), SIZE, SIZE), np.float32)
+        samples = np.empty((len(echoes), num_samples, SIZE, SIZE), np.float32)
+        for rows, echo in self._batches(echoes):
+            depth[rows], samples[rows] = (
+                maps.cpu().numpy() for maps in self.model.estimate_and_samples(echo, num_samples, seed)
             )
-        return result
+        return depth, samples
+
+    def _batches(self, echoes: np.ndarray) -> Iterator[tuple[slice, Tensor]]:
+        if self.model.training:
+            self.model.eval()
+        size = 8 if self.model.mixed and self.device.type == "cpu" else 32
+        for rows in (slice(start, start + size) for start in range(0, len(echoes), size)):
+            yield rows, torch.as_tensor(echoes[rows], dtype=torch.float32, device=self.device)
 
     def __call__(
         self,
@@ -136,7 +152,7 @@ class EchoDepthPipeline(SavedModel):
         blank = Recording(np.zeros((2, s.window), np.float32), -1, 0)
         echoes, onsets, chirps = zip(*(loaded.get(i, blank) for i in range(len(given))))
         batch = _as_in_training(self, echoes)
-        depth, samples = self.predict(batch), self.predict(batch, num_samples, seed) if num_samples else None
+        depth, samples = self.sample(batch, num_samples, seed) if num_samples else (self.predict(batch), None)
         for result in (depth, *([] if samples is None else [samples])):
             result[list(errors)] = np.nan
         heard = [find_reflections(echo, s.rate) if i in loaded else [] for i, echo in enumerate(echoes)]

@@ -129,13 +129,14 @@ def draw_room(room: Room, pipe: EchoDepthPipeline, rig: Rig, x: float, y: float,
     pose = Pose(x, y, heading=heading)
     audio = record(room, pose, rig, np.random.default_rng(0))
     echo = cut(audio, find_onset(audio))
+    [depth], [samples] = pipe.sample(echo[None], 6)
     return sheet(
         {
             "from above; the view is yellow": _plan(room, pose),
             "left and right ear, 0 to 60 ms": _waveform(echo),
             "left ear, 0 to 22 kHz upwards": _spectrogram(echo),
             "true depth": scaled(render_depth(room, pose), _FAR),
-            **_answer(pipe.predict(echo[None])[0], pipe.predict(echo[None], 6)[0].std(0, ddof=1)),
+            **_answer(depth, samples.std(0, ddof=1)),
         }
     )
 

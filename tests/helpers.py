@@ -1,8 +1,10 @@
 """What several test files share."""
 
+import runpy
 import shutil
 from pathlib import Path
 
+import nbformat
 import numpy as np
 import soundfile
 
@@ -34,3 +36,11 @@ def copy_project(folder):
     for name in "data/example.wav", "data/example.npy", "settings.ini", "setup.py", "pyproject.toml", "README.md":
         shutil.copy(root / name, folder / name)
     return folder
+
+
+def lessons_network(folder):
+    "The network of the lesson 'Your own model', written to mynet.py as that lesson says."
+    cells = nbformat.read(Path(__file__).parent.parent / "nbs/beyond/06_your_own_model.ipynb", 4).cells
+    wanted = [cell.source for cell in cells if cell.source.startswith(("from ", "import ", "class MyNet"))]
+    (folder / "mynet.py").write_text("\n".join(wanted))
+    return runpy.run_path(str(folder / "mynet.py"))["MyNet"]

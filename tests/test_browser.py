@@ -99,7 +99,7 @@ def command(page, name, **arguments):
 
 
 def test_the_explorers_follow_their_controls_and_take_a_large_upload(page, lab, tmp_path):
-    lab("beyond/06_explorer")
+    lab("beyond/07_explorer")
     picture = page.locator("img.widget-image").first
     picture.wait_for(timeout=120_000)
     expect(picture).to_have_attribute("src", re.compile("blob:"))

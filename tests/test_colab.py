@@ -28,7 +28,7 @@ def colab(shared, tmp_path_factory):
     )
     pins = dict(re.findall(r"^([\w.-]+)==([^+\s]+)", (shared.parent / "colab-pins.txt").read_text(), re.M))
     (home / "pins.txt").write_text(
-        "".join(f"{name}=={version}\n" for name, version in pins.items() if "nvidia" not in name)
+        "".join(f"{name}=={version}\n" for name, version in pins.items() if not re.match("nvidia|cuda", name))
     )
     (settings := ConfigParser()).read(ROOT / "settings.ini")
     ours = " ".join(settings["DEFAULT"][f"{part}requirements"] for part in ("", "course_", "onnx_"))
@@ -48,7 +48,7 @@ def versions(python):
     return {row["name"]: row["version"] for row in json.loads(python("-m", "pip", "list", "--format=json"))}
 
 
-@pytest.mark.parametrize("lesson", ["beyond/06_explorer", "course/11_training", "internals/tools_export"])
+@pytest.mark.parametrize("lesson", ["beyond/07_explorer", "course/11_training", "internals/tools_export"])
 def test_a_notebook_installs_and_runs_without_changing_colabs_packages(colab, lesson):
     (python, project), notebook = colab, nbformat.read(ROOT / "nbs" / f"{lesson}.ipynb", 4)
     for cell in notebook.cells:

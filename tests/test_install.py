@@ -13,7 +13,9 @@ import nbformat
 import pytest
 import trees
 import trimesh
+from helpers import lessons_network
 
+import echodiffusion
 from echodiffusion.cli import main
 
 pytestmark = pytest.mark.slow
@@ -61,7 +63,9 @@ def shrunk(text):
     return re.sub(r"(minutes[ =])\d+", r"\g<1>0.02", re.sub(r"(epochs[ =])\d+", r"\g<1>1", text))
 
 
-@pytest.mark.parametrize("page", ["index", "guides/hardware", "guides/datasets", "guides/results"])
+@pytest.mark.parametrize(
+    "page", ["index", "guides/hardware", "guides/datasets", "guides/results", "beyond/06_your_own_model"]
+)
 def test_the_documented_commands_run(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     Path("data").mkdir()
@@ -70,10 +74,13 @@ def test_the_documented_commands_run(page, tmp_path, monkeypatch, request):
     trees.plain(tmp_path / "mine")
     trees.visualechoes(tmp_path / "data/replica")  # so that `fetch` finds nothing left to download
     trimesh.creation.box((5, 2.6, 4)).export("scan.glb")
+    lessons_network(tmp_path)
+    if page.startswith("beyond"):
+        echodiffusion.simulate_dataset("data/rooms", 40)
     lines = [
         line
         for block in blocks(page, "bash")
-        for line in shrunk(block).splitlines()
+        for line in shrunk(block).replace("\\\n", "").splitlines()
         if line.startswith("echodiffusion")
     ]
     assert lines
@@ -86,3 +93,26 @@ def test_the_documented_commands_run(page, tmp_path, monkeypatch, request):
         subprocess.run([sys.executable, "-m", "accelerate.commands.accelerate_cli", *shlex.split(line)[1:]], check=True)
     for block in blocks(page, "python"):
         subprocess.run([sys.executable, "-c", shrunk(block)], check=True, timeout=300)
+
+
+def test_the_references_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trees.visualechoes(tmp_path / "data/replica")
+    shutil.copy(ROOT / "data/example.wav", "data")
+    trees.plain(tmp_path / "mine")
+    outputs = [
+        o for cell in nbformat.read(ROOT / "nbs/guides/reference.ipynb", 4).cells for o in cell.get("outputs", [])
+    ]
+    lines = re.findall("^>>> (.*)", "\n".join(output.data["text/markdown"] for output in outputs), re.M)
+    names = {name: getattr(echodiffusion, name) for name in echodiffusion.__all__} | {
+        "MyNet": lessons_network(tmp_path)
+    }
+    exec("data = simulate_dataset('first', 40); mine = EchoDepthPipeline.from_model(MyNet())", names)
+    exec("train(mine, data, 'runs/mine', epochs=1)", names)
+    assert len(lines) > 25
+    for line in lines:
+        if 'out="runs/mine"' in line:
+            shutil.rmtree("runs/mine")
+        if line.startswith("out = "):
+            exec("pipe = EchoDepthPipeline.from_pretrained()", names)
+        exec(shrunk(line), names)

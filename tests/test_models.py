@@ -152,10 +152,11 @@ def test_metrics_follow_the_papers_protocol(seed):
     rng = np.random.default_rng(seed)
     predicted, depth = rng.uniform(0.3, 5, (2, 3, 8, 8))
     depth[rng.random(depth.shape) < 0.3], depth[2] = 0, 0
-    for scores, p, d in zip(image_metrics(predicted, depth), predicted[:2], depth[:2], strict=True):
+    for scores, p, d in zip(image_metrics(predicted, depth), predicted[:2], depth[:2]):
         p, d = p[d > 0], d[d > 0]
         expected = [np.sqrt(np.mean((p - d) ** 2)), np.mean(abs(p - d) / d), np.mean(abs(np.log10(p / d)))]
         assert scores == pytest.approx(expected + [np.mean(np.maximum(p / d, d / p) < 1.25**k) for k in (1, 2, 3)])
+    assert np.isnan(image_metrics(predicted, depth)[2]).all()
     with pytest.raises(InputError, match="NaN"):
         image_metrics(predicted * np.nan, depth)
 

@@ -109,6 +109,7 @@ def test_the_layers_hold(layer, forbidden):
             "e.EchoDepthPipeline.from_pretrained()('data/example.wav')",
             "numba diffusers transformers accelerate echodiffusion.data.store",
         ),
+        ("e.train", "pandas"),
         ("e.simulate_dataset, e.load_dataset", "torch"),
         ("import echodiffusion.cli", "numpy"),
     ],

@@ -348,7 +348,7 @@ def test_muon_matches_pytorchs_on_a_matrix():
 @pytest.mark.filterwarnings("ignore:.*published scenes")
 def test_the_replica_notebook_reaches_table_one_and_can_go_on(tmp_path, capsys):
     trees.visualechoes(tmp_path / "data/replica")
-    cells = nbformat.read(Path(__file__).parent.parent / "nbs/beyond/07_replica.ipynb", 4).cells
+    cells = nbformat.read(Path(__file__).parent.parent / "nbs/beyond/08_replica.ipynb", 4).cells
     imports, _, *rest = [cell.source for cell in cells if cell.cell_type == "code" and "#| hide" not in cell.source]
     names = {
         "start": True,

@@ -37,6 +37,7 @@ from .sound import AUDIO_SUFFIXES, read_audio, resample, two_ears
 from .store import SPLITS, Dataset, to_millimetres, write_dataset
 from ..errors import InputError, about, warn
 from ..files import PathLike, cache_folder, list_files, settle
+from ..settings import with_window
 
 # %% ../../nbs/internals/data_datasets.ipynb #1f373946
 def find_layout(root: Path, files: Sequence[Path]) -> Layout:
@@ -101,7 +102,9 @@ def _published_audio(item: Item, layout: Layout, channels: Sequence[int] | None)
             audio, rate = read_audio(item.audio[0], s.window / s.rate + 0.5)
         audio = resample(two_ears(audio, rate, channels, silence=True), rate, s.rate)
         if audio.shape[1] < 0.85 * s.window:
-            raise InputError(f"it is cut short at {audio.shape[1]} samples; is the dataset half unpacked?")
+            raise InputError(
+                f"it is cut short at {audio.shape[1]} of {s.window} samples; is the dataset half unpacked?"
+            )
     raw = np.zeros((2, layout.raw_window or s.window), np.float32)
     raw[:, : audio.shape[1]] = audio[:, : raw.shape[1]]
     return {"echo": cut(audio, find_onset(audio, s.rate), s.rate, s.window), "raw": raw}
@@ -133,11 +136,13 @@ def _check_guessed_unit(layout: Layout, channels: Sequence[int] | None) -> None:
             echoes, depths = zip(*pairs)
             check_scale(echoes, depths, layout.settings.rate, name, slack)
 
-# %% ../../nbs/internals/data_datasets.ipynb #dc6557f8
-def _decode(layout: Layout, channels: Sequence[int] | None) -> Iterator[dict[str, np.ndarray]]:
+# %% ../../nbs/internals/data_datasets.ipynb #eb72fa7d
+def _decode(layout: Layout, names: list[str], channels: Sequence[int] | None) -> Iterator[dict[str, np.ndarray]]:
     "Each sample's arrays. It carries on past a bad file, to name several at once."
     s, problems, doubts, counts = layout.settings, [], [], Counter[str]()
-    scenes = {scene: index for index, scene in enumerate(dict.fromkeys(item.scene for item in layout.items))}
+    scenes = {scene: index for index, scene in enumerate(names)}
+    kinds = {"place": np.int32, "heading": np.float32}
+    known = {name: kind for name, kind in kinds.items() if all(getattr(i, name) is not None for i in layout.items)}
     for item in layout.items:
         try:
             depth = read_depth(item, layout.unit)
@@ -150,6 +155,7 @@ def _decode(layout: Layout, channels: Sequence[int] | None) -> Iterator[dict[str
             continue
         doubts += said
         sample |= {"depth": to_millimetres(depth, s.max_depth), "scene": np.array(scenes[item.scene], np.int32)}
+        sample |= {name: np.array(getattr(item, name), kind) for name, kind in known.items()}
         counts["are silent"] += not sample["echo"].any()
         counts["have no depth reading, and are not scored"] += not sample["depth"].any()
         yield {name: array[None] for name, array in sample.items()}
@@ -163,11 +169,13 @@ def _decode(layout: Layout, channels: Sequence[int] | None) -> Iterator[dict[str
 _READER_VERSION = 2  # raised when the same files would be read differently, so that caches are made again
 
 
-def _cached(root: Path, depth_unit: float | None, channels: Sequence[int] | None) -> Dataset:
+def _cached(root: Path, depth_unit: float | None, channels: Sequence[int] | None, window_ms: float | None) -> Dataset:
     "The files under `root`, decoded into the cache unless they are there already."
     files = list_files(root, (*AUDIO_SUFFIXES, ".npy", ".png", ".pkl", ".csv"))
     stamps = [(file, (s := os.stat(file)).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
-    digest = hashlib.sha256(repr((stamps, depth_unit, list(channels or ()), _READER_VERSION)).encode()).hexdigest()
+    digest = hashlib.sha256(
+        repr((stamps, depth_unit, list(channels or ()), window_ms, _READER_VERSION)).encode()
+    ).hexdigest()
     folder = cache_folder("datasets") / hashlib.sha256(os.fsencode(root)).hexdigest()[:16]
     with suppress(InputError, FileNotFoundError):
         if (cached := Dataset(folder)).info["origin"]["digest"] == digest:
@@ -176,13 +184,19 @@ def _cached(root: Path, depth_unit: float | None, channels: Sequence[int] | None
     layout = _survey(replace(layout, unit=depth_unit or layout.unit))
     if depth_unit is None:
         _check_guessed_unit(layout, channels)
+    layout = replace(layout, settings=with_window(layout.settings, window_ms, deepen=not layout.published))
     splits = {split: sum(item.split == split for item in layout.items) for split in SPLITS}
     origin = {"digest": digest, "val_from_train": layout.val_from_train}
-    return write_dataset(folder, _decode(layout, channels), splits, layout.settings, origin, layout.notes, True)
+    scenes = list(dict.fromkeys(item.scene for item in layout.items))
+    chunks, names = _decode(layout, scenes, channels), [scene or root.name for scene in scenes]
+    return write_dataset(folder, chunks, splits, layout.settings, origin, layout.notes, overwrite=True, scenes=names)
 
 # %% ../../nbs/internals/data_datasets.ipynb #85baafff
 def load_dataset(
-    path: PathLike, depth_unit: str | float | None = None, channels: Sequence[int] | None = None
+    path: PathLike,
+    depth_unit: str | float | None = None,
+    channels: Sequence[int] | None = None,
+    window_ms: float | None = None,
 ) -> Dataset:
     """Open a dataset in any known layout. Files are decoded once into a cache, and again when any of them changes.
 
@@ -191,6 +205,7 @@ def load_dataset(
         depth_unit: `"m"`, `"cm"`, `"mm"`, `"in"`, `"ft"`, or the metres in one unit. By default it is the layout's
             own; in your own folder, floats are metres and integers millimetres. The echoes check that guess.
         channels: The left and the right ear's channels, counted from 0.
+        window_ms: The length of an echo, from 25 to 250. By default it is the layout's own, which is mostly 60.
 
     Returns:
         The dataset. Anything that was left out gives a warning, each time that it is opened.
@@ -206,10 +221,10 @@ def load_dataset(
     if (root / "dataset.json").exists():
         if depth_unit is not None or list(channels or (0, 1)) != [0, 1]:
             raise InputError(f"{path} is in our own format, whose unit and channels are fixed; leave those out")
-        data = Dataset(root)
+        data = Dataset(root, window_ms)
     else:
         with about(path):
-            data = _cached(root, None if depth_unit is None else metres_in(depth_unit), channels)
+            data = _cached(root, None if depth_unit is None else metres_in(depth_unit), channels, window_ms)
     for note in data.info["notes"]:
         warn(f"{path}: {note}")
     return data

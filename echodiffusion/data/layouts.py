@@ -29,6 +29,8 @@ class Item(NamedTuple):
     depth: Path | np.ndarray
     scene: str
     split: str
+    place: int | None = None
+    heading: float | None = None
 
 
 @dataclass
@@ -85,7 +87,7 @@ def _scene_layout(settings: Settings, items: list[Item], notes: list[str]) -> La
         notes.append(f"{len(absent)} of the published scenes are not here, such as {min(absent)}.")
     return Layout(settings, items, "m", notes, val_from_train=settings == REPLICA)
 
-# %% ../../nbs/internals/data_layouts.ipynb #4a5a8101
+# %% ../../nbs/internals/data_layouts.ipynb #8885aea8
 def read_pickled(settings: Settings, pickles: dict[str | None, Path], files: Sequence[Path]) -> Layout:
     "VisualEchoes or Matterport3D echoes: depth in pickles (by split, or one for all), audio by scene and angle."
     sounds = [file for file in files if file.suffix == ".wav" and file.parts[-3:-2] == (_SWEEPS[settings],)]
@@ -102,13 +104,20 @@ def read_pickled(settings: Settings, pickles: dict[str | None, Path], files: Seq
                         "echoes_navigable", scene, _SWEEPS[settings], key[1], f"{key[2]}.wav"
                     )
                     items.append(
-                        Item((file,), np.asarray(view["depth"]), scene, split or SCENES.get(scene, (0, "train"))[1])
+                        Item(
+                            (file,),
+                            np.asarray(view["depth"]),
+                            scene,
+                            split or SCENES.get(scene, (0, "train"))[1],
+                            int(location),
+                            int(angle),
+                        )
                     )
         except (AttributeError, KeyError, IndexError, TypeError, ValueError):
             raise InputError(f"{path} is not nested as scene, (location, angle), 'depth'") from None
     return _scene_layout(settings, items, [f"{len(audio)} audio files have no depth and are not used."] * bool(audio))
 
-# %% ../../nbs/internals/data_layouts.ipynb #5d6252f1
+# %% ../../nbs/internals/data_layouts.ipynb #2bd3e014
 def read_authors(files: Sequence[Path]) -> Layout | None:
     "The EchoDiffusion authors' scene/angle/location.wav and .npy, if that is what `files` are."
     stems = {
@@ -121,10 +130,13 @@ def read_authors(files: Sequence[Path]) -> Layout | None:
         raise InputError("it holds scenes of both Replica and Matterport3D; give each its own folder")
     if unknown := {stem.parts[-3] for stem in stems} - set(SCENES):
         raise InputError(f"the scene {min(unknown)} is in no published split; move it out")
-    items = [
-        Item((s.with_suffix(".wav"),), s.with_suffix(".npy"), s.parts[-3], SCENES[s.parts[-3]][1])
-        for s in sorted(stems)
-    ]
+    items = []
+    for stem in sorted(stems):
+        scene, angle, location = stem.parts[-3:]
+        place = int(location) if location.isdecimal() and len(location) < 10 else None
+        items.append(
+            Item((stem.with_suffix(".wav"),), stem.with_suffix(".npy"), scene, SCENES[scene][1], place, int(angle))
+        )
     return _scene_layout(kinds.pop(), items, [])
 
 # %% ../../nbs/internals/data_layouts.ipynb #0144ba02

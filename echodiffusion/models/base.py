@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['DepthModel', 'infer']
 
-# %% ../../nbs/internals/models_base.ipynb #298b74d7
+# %% ../../nbs/internals/models_base.ipynb #4bbcb8b0
+import itertools
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -24,12 +25,17 @@ class DepthModel(nn.Module):
     Config: ClassVar[type]
     frozen: str | None = None  # the name of the frozen network behind `embed`, if there is one
     mixed = False  # whether a CPU predicts in bfloat16, if it has it
-    draws_samples = False  # whether it has `sample`
+    draws_samples = False  # whether it has `estimate_and_samples`
+    built_for_window = True  # whether it must be built again for echoes of another length or rate
     exportable = False  # whether its `forward` can be written as ONNX
 
     def __init__(self, config: Any, settings: Settings) -> None:
         super().__init__()
         self.config, self.settings = config, settings
+
+    @property
+    def device(self) -> torch.device:
+        return next(itertools.chain(self.parameters(), self.buffers())).device
 
     def configure(self, **changes: Any) -> None:
         "Change settings that no layer's shape depends on, before training."
@@ -45,8 +51,8 @@ class DepthModel(nn.Module):
         "What training minimises."
         return criterion(self(echo, features), depth)
 
-    def sample(self, echo: Tensor, count: int, seed: int = 0) -> Tensor:
-        "`count` depth maps (N, count, 128, 128) that fit each echo."
+    def estimate_and_samples(self, echo: Tensor, count: int, seed: int = 0) -> tuple[Tensor, Tensor]:
+        "The estimate (N, 128, 128), and `count` other depth maps (N, count, 128, 128) that fit each echo."
         raise InputError("this model gives one estimate only; drawing samples takes a tof model")
 
     def calibrate(self, echo: Tensor, depth: Tensor) -> None:

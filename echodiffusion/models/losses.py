@@ -42,7 +42,7 @@ _RELATIVE_WEIGHT = 4  # of the relative error, against the RMSE in metres
 def balanced_loss(predicted: Tensor, depth: Tensor) -> Tensor:
     "Each image's RMSE, which minds far pixels, plus a relative error, for near ones."
     error = predicted - depth  # (N, H, W) metres
-    scale = predicted.detach() + depth + 1e-3  # never zero
+    scale = predicted.detach().abs() + depth + 1e-3  # never zero
     relative = error.abs() / scale
     mean_square = masked_mean(error.square(), depth)  # (N,)
     rmse = (mean_square + 1e-6).sqrt()  # the root's slope is infinite at zero

@@ -17,7 +17,7 @@ from scipy import fft
 
 from ..audio import RATE, SPEED_OF_SOUND, WINDOW, chirp
 from .heads import AZIMUTHS, ELEVATIONS, LEAD, TAPS, Head, minimum_phase, parametric_head
-from .paths import RAYS, Arrivals, diffuse, specular
+from .paths import RAYS, REACH, Arrivals, diffuse, specular
 from .rooms import BANDS, Pose, Room, unit
 
 # %% ../../nbs/acoustics/05_rigs.ipynb #2d81cc6c
@@ -114,18 +114,21 @@ def _compress(audio: np.ndarray, codec: str, level: float) -> np.ndarray:
     file.seek(0)
     return soundfile.read(file, dtype="float32")[0].T * peak
 
-# %% ../../nbs/acoustics/05_rigs.ipynb #82c48650
-def record(room: Room, pose: Pose, rig: Rig, rng: np.random.Generator, rays: int = RAYS) -> np.ndarray:
-    "A recording (2, samples) of one chirp: the rig's latency, then a little over 60 ms."
+# %% ../../nbs/acoustics/05_rigs.ipynb #db6037d0
+def record(
+    room: Room, pose: Pose, rig: Rig, rng: np.random.Generator, rays: int = RAYS, window: int = WINDOW
+) -> np.ndarray:
+    "A recording (2, samples) of one chirp: the rig's latency, then a little over `window` samples."
     listener = pose.position
     source = listener + np.array(rig.speaker) @ pose.axes
-    parts = zip(specular(room, source, listener), diffuse(room, source, listener, rng, rays))
+    reach = REACH + (window - WINDOW) / RATE * rig.speed  # metres of flight
+    parts = zip(specular(room, source, listener, reach=reach), diffuse(room, source, listener, rng, rays, reach=reach))
     reflections = Arrivals(*map(np.concatenate, parts))
     direct = Arrivals(source[None], np.full((1, len(BANDS)), 10 ** (rig.direct_db / 20)), unit(listener - source)[None])
     behind = (1 - reflections.departure @ pose.axes[0])[:, None] / 2
     reflections = reflections._replace(gain=reflections.gain * (1 - rig.beam * behind * (BANDS / BANDS[-1]) ** 0.25))
     start = round(RATE * (rig.latency + np.linalg.norm(rig.speaker) / rig.speed + 0.002))
-    samples = start + WINDOW
+    samples = start + window
     size = 2 * fft.next_fast_len((samples + len(rig.sweep)) // 2 + 128, real=True)
     responses = np.zeros((2, 2, size), np.float32)
     for response, part, length in zip(responses, (direct, reflections), (start + TAPS, samples)):

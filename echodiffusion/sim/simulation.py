@@ -7,6 +7,7 @@ __all__ = ['simulate_dataset']
 
 # %% ../../nbs/internals/sim_simulation.ipynb #39a4e57a
 import json
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import lru_cache
@@ -16,18 +17,19 @@ from typing import Any
 import joblib
 import numpy as np
 
+from ..audio import RATE, WINDOW
 from ..data.onset import cut, find_onset
 from ..data.store import SPLITS, Dataset, to_millimetres, write_dataset
 from ..errors import InputError
 from ..files import PathLike
-from ..settings import Camera, Settings
+from ..settings import Camera, Settings, with_window
 from .furnishing import random_room
 from .heads import Head, load_head, microphone_pair, parametric_head
 from .meshes import load_room
 from .rigs import Rig, random_head, random_rig, record
 from .rooms import Room, render_depth, sample_poses
 
-# %% ../../nbs/internals/sim_simulation.ipynb #71f78632
+# %% ../../nbs/internals/sim_simulation.ipynb #75e0ac3b
 _POSES, _JOB = 8, 64  # samples in each room, and in each worker's task
 
 
@@ -41,7 +43,7 @@ class _Plan:
     up: str | None
     units: str
     vary: bool
-    camera: Camera
+    settings: Settings
     rig: dict[str, Any]
     stamps: dict[str, str] = field(default_factory=dict)  # tell a changed file from the one that was cached
 
@@ -80,23 +82,24 @@ def _strip(room: Room, split: int) -> Room:
     vars(part)["_scene"] = room._scene  # the triangles are the same
     return part
 
-# %% ../../nbs/internals/sim_simulation.ipynb #bea4aee8
+# %% ../../nbs/internals/sim_simulation.ipynb #4bb3d29f
 def _simulate(plan: _Plan, split: int, start: int, total: int) -> dict[str, np.ndarray]:
     "One task's samples. Its random numbers depend on the seed and its place, not on who runs it."
     rng, noise = (np.random.default_rng([plan.seed, split, start, stream]) for stream in range(2))
-    hardware = np.random.default_rng([plan.seed, split, start, 2])
-    head, (height, fov), rows = _head(plan, hardware), (plan.camera.height or 0, plan.camera.fov or 0), []
+    hardware, s = np.random.default_rng([plan.seed, split, start, 2]), plan.settings
+    head, (height, fov), rows = _head(plan, hardware), (s.camera.height or 0, s.camera.fov or 0), []
     for first in range(start, min(start + _JOB, total), _POSES):
         scene, room = (
             _scan(plan, split, start / total) if plan.meshes else (3 * first // _POSES + split, random_room(rng))
         )
         standing = _strip(room, split) if 0 < len(plan.meshes) < 3 else room
-        for pose in sample_poses(standing, min(_POSES, total - first), rng, height):
+        for place, pose in enumerate(sample_poses(standing, min(_POSES, total - first), rng, height), first):
             rig = replace(random_rig(head, hardware) if plan.vary else Rig(head), **plan.rig)
-            audio = record(room, pose, rig, noise)
-            depth = to_millimetres(render_depth(room, pose, fov), Settings.max_depth)
-            rows.append((cut(audio, find_onset(audio)), depth, np.int32(scene)))
-    return dict(zip(("echo", "depth", "scene"), map(np.array, zip(*rows))))
+            audio = record(room, pose, rig, noise, window=s.window)
+            depth = to_millimetres(render_depth(room, pose, fov), s.max_depth)
+            where = np.int32(scene), np.int32(place), np.float32(pose.heading), pose.position.astype(np.float32)
+            rows.append((cut(audio, find_onset(audio), RATE, s.window), depth, *where))
+    return dict(zip(("echo", "depth", "scene", "place", "heading", "position"), map(np.array, zip(*rows))))
 
 # %% ../../nbs/internals/sim_simulation.ipynb #98633858
 def _run(plan: _Plan, splits: dict[str, int], workers: int | None) -> Iterator[dict[str, np.ndarray]]:
@@ -122,6 +125,7 @@ def simulate_dataset(
     units: str = "m",
     camera_height: float = 1.25,
     fov: float = 90.0,
+    window_ms: float = 60.0,
     vary: bool = True,
     rig: dict[str, Any] | None = None,
     workers: int | None = None,
@@ -139,6 +143,7 @@ def simulate_dataset(
         units: The meshes' unit: `"m"`, `"cm"`, `"mm"`, `"in"` or `"ft"`.
         camera_height: Metres from the floor to the camera and the ears.
         fov: The camera's width in degrees.
+        window_ms: The length of an echo, from 25 to 250. Depth goes to 10 m, or as far as a longer one reaches.
         vary: Other hardware for every sample. False keeps one rig.
         rig: Fields of `Rig` to hold fixed, such as `{"speaker": (0.1, 0, -0.2)}`.
         workers: How many processes; by default one for each core. The result does not depend on it.
@@ -156,11 +161,15 @@ def simulate_dataset(
         if not Path(file).is_file():
             raise InputError(f"{file}: no such file")
         stamps[file] = f"{Path(file).stat().st_size}-{Path(file).stat().st_mtime_ns}"
-    plan = _Plan(seed, heads, meshes, up, units, vary, Camera(camera_height, fov), rig or {}, stamps)
+    settings = with_window(Settings(camera=Camera(camera_height, fov)), window_ms, deepen=True)
+    plan = _Plan(seed, heads, meshes, up, units, vary, settings, rig or {}, stamps)
     held = min(max(1, samples // 10), 2000)
     splits = dict(zip(SPLITS, (samples - 2 * held, held, held)))
     origin = json.loads(json.dumps({"samples": samples, **asdict(plan)}, default=lambda array: array.tolist()))
+    origin["camera"] = origin.pop("settings")["camera"]
+    if settings.window != WINDOW:
+        origin["window"] = settings.window
+    shared = os.path.commonpath([Path(file).absolute().parent for file in meshes] or [Path()])
+    scenes = [os.path.relpath(file, shared) for file in meshes]
     notes = ["The splits are strips of the same rooms, not unseen rooms."] if 0 < len(meshes) < 3 else []
-    return write_dataset(
-        path, _run(plan, splits, workers), splits, Settings(camera=plan.camera), origin, notes, overwrite
-    )
+    return write_dataset(path, _run(plan, splits, workers), splits, settings, origin, notes, overwrite, scenes)

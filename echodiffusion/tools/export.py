@@ -26,8 +26,8 @@ from ..receipts import Source, check_replaceable, writing
 def export_onnx(pipe: EchoDepthPipeline, path: PathLike, overwrite: bool = False) -> float:
     "Write a tof model as ONNX, from `echo` (1, 2, window) to `depth` (1, 128, 128). Gives its error in metres."
     if not pipe.model.exportable:
-        raise InputError(f"only tof models can be exported, and this one is {pipe.preset}")
-    sources: list[Source] = [pipe.folder or f"the model {pipe.digest()[:12]}"]
+        raise InputError(f"only tof models can be exported, and this one is {pipe.name}")
+    sources: list[Source] = [pipe.source]
     check_replaceable(Path(path), sources, overwrite)
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise InputError("exporting needs three more packages: pip install onnx onnxscript onnxruntime")

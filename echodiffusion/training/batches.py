@@ -48,9 +48,9 @@ _FEATURES = (2, 768)  # for each echo
 
 def cache_features(model: DepthModel, split: Split) -> Path:
     "A file of the frozen network's features for each sample of `split`, computed the first time it is asked for."
-    key = (split.data.identity, split.audio, model.frozen, model.settings.rate, model.settings.window)
-    digest = hashlib.sha256(repr(key).encode() + split.rows.tobytes()).hexdigest()
-    path, device = cache_folder("features") / f"{digest[:24]}.float16", next(model.parameters()).device
+    key = (split.identity, split.audio, model.frozen, model.settings.rate, model.settings.window)
+    digest = hashlib.sha256(repr(key).encode()).hexdigest()
+    path, device = cache_folder("features") / f"{digest[:24]}.float16", model.device
     size = 32 if device.type == "cpu" else 256
     reuse_memory()
     with FileLock(path.with_suffix(".lock")):
@@ -74,7 +74,7 @@ class Batches:
     "Reads samples of `split`, with their cached features if the model has any, onto the model's device."
 
     def __init__(self, model: DepthModel, split: Split) -> None:
-        self.split, self.settings, self.device = split, model.settings, next(model.parameters()).device
+        self.split, self.settings, self.device = split, model.settings, model.device
         self.features = None
         if model.frozen and len(split):
             self.features = np.memmap(cache_features(model, split), np.float16, "r", shape=(len(split), *_FEATURES))

@@ -25,6 +25,7 @@ from torch import nn
 from ..errors import InputError
 from ..models.presets import migrate_config
 from ..models.saved import CONFIG, WEIGHTS, Weights, read_model, to_bytes
+from ..tables import as_cell
 from .steps import Stepper
 
 # %% ../../nbs/internals/training_checkpoints.ipynb #9e879e74
@@ -108,7 +109,9 @@ def write_checkpoint(stage: Path, run: Run, stepper: Stepper) -> None:
     (stage / CHECKPOINT).write_bytes(to_bytes(tensors, metadata))
     if run.history:
         with open(stage / HISTORY, "w", newline="") as file:
-            csv.writer(file).writerows([run.history[0].keys(), *(row.values() for row in run.history)])
+            writer = csv.DictWriter(file, list(dict.fromkeys(name for row in run.history for name in row)))
+            writer.writerow({name: as_cell(name) for name in writer.fieldnames})
+            writer.writerows(run.history)
 
 # %% ../../nbs/internals/training_checkpoints.ipynb #19951ab7
 def read_run(out: Path) -> tuple[Run, dict[str, Any]]:

@@ -24,9 +24,11 @@ from tqdm.auto import tqdm
 
 from ..data.onset import find_onset
 from ..data.store import Dataset, Split, thin
-from ..errors import about, checked
+from ..errors import InputError, about, checked
 from ..files import PathLike, cache_folder, locked, staging
 from ..models.base import DepthModel, infer
+from ..models.losses import Criterion
+from ..models.own import guarded
 from ..models.presets import Recipe, get_recipe
 from ..pipeline import EchoDepthPipeline
 from ..runtime.processes import from_first, processes
@@ -43,23 +45,33 @@ from echodiffusion.training.checkpoints import (
     seconds_between_saves,
     write_checkpoint,
 )
-from .evaluation import Tally, my_share
-from .plans import Options, check_plan, choose_splits, fit_model, make_plan
+from echodiffusion.training.plans import (
+    Options,
+    Plan,
+    check_plan,
+    choose_splits,
+    describe_recipe,
+    fit_model,
+    make_plan,
+    starting_point,
+)
 from .progress import Reporter, reporters
+from .scoring import Columns, Metrics, check_metrics, means, score_images, score_together
 from .steps import Stepper
 
 # %% ../../nbs/internals/training_loop.ipynb #483294b3
 @torch.no_grad()
-def _validate(model: DepthModel, val: Batches, most: int) -> dict[str, float]:
+def _validate(model: DepthModel, val: Batches, most: int, metrics: Metrics) -> dict[str, float]:
     model.eval()
     for buffer in model.buffers():  # each process has its own batch-norm statistics; the first one's are saved
         broadcast(buffer)
     rows = np.arange(0, len(val.split), math.ceil(len(val.split) / most))
-    tally = Tally()
-    for index in my_share(val.split.select(rows), 32):
+
+    def score(index: slice) -> Columns:
         echo, depth, features = val[rows[index]]
-        tally.add(infer(model, echo, features).cpu(), depth.cpu())
-    return tally.result()[0]
+        return score_images(infer(model, echo, features).cpu().numpy(), depth.cpu().numpy(), metrics)
+
+    return means(score_together(score, len(rows), 32))
 
 
 def _raw_start(split: Split) -> dict[str, float]:
@@ -82,6 +94,7 @@ class _Training:
     train: Batches
     val: Batches
     folder: Path
+    metrics: Metrics
     best: Best | None = None
     unsaved: bool = False  # whether `best` is newer than the folder's model
 
@@ -107,7 +120,9 @@ class _Training:
         "Validate, add a row to the history, and keep the weights if they are the best so far."
         run, recipe, model = self.run, self.stepper.recipe, self.pipe.model
         first = run.history[0]["samples"] if run.history else run.samples  # so that each time has the same samples
-        scores = _validate(model, self.val, max(64, int(first) // 8) if run.plan["minutes"] else len(self.val.split))
+        scores = _validate(
+            model, self.val, max(64, int(first) // 8) if run.plan["minutes"] else len(self.val.split), self.metrics
+        )
         if scores["rmse"] < run.best or not recipe.validate_apart:
             trained = {"recipe": run.plan["recipe"], "seed": run.plan["seed"], "samples": run.samples}
             trained |= {"validation": scores} | ({"raw": _raw_start(self.val.split)} if recipe.raw else {})
@@ -149,7 +164,7 @@ def _loop(training: _Training, listeners: list[Reporter], advice: str) -> None:
     with (
         deferred_stop() as stop,
         closing(training.train.ahead(training.rows())) as batches,
-        tqdm(total=100, desc=training.pipe.preset, leave=False, **look) as bar,
+        tqdm(total=100, desc=training.pipe.name, leave=False, **look) as bar,
     ):
         while progress < 1:
             torch.manual_seed(hash((run.plan["seed"], run.step, state.process_index)))
@@ -174,20 +189,31 @@ def _loop(training: _Training, listeners: list[Reporter], advice: str) -> None:
                 raise KeyboardInterrupt(f"stopped and saved at step {run.step}; {advice}")
             bar.update(min(100, 100 * progress) - bar.n)
 
-# %% ../../nbs/internals/training_loop.ipynb #faa4233d
-def _cache_for(pipe: EchoDepthPipeline, data: Dataset, options: Options, start: str) -> Path:
-    chosen = {name: getattr(pipe.model.config, name) for name in sorted(pipe.chosen)}
-    request = (pipe.preset, type(pipe.model).__qualname__, chosen, start, data.identity, options)
-    return cache_folder("runs") / hashlib.sha256(repr(request).encode()).hexdigest()[:16]
+# %% ../../nbs/internals/training_loop.ipynb #093f57ae
+@dataclass
+class _Request:
+    "What `train` was asked for, once it is checked."
+
+    pipe: EchoDepthPipeline
+    splits: tuple[Split, Split]
+    recipe: Recipe
+    described: Plan  # the recipe, as a plan has it
+    options: Options
+    metrics: Metrics
+    start: str
+
+    def cache(self) -> Path:
+        chosen = {name: getattr(self.pipe.model.config, name) for name in sorted(self.pipe.chosen)}
+        key = (self.pipe.name, chosen, self.start, self.splits[0].data.identity, self.described, self.options)
+        return cache_folder("runs") / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
 
 
-def _open_run(
-    pipe: EchoDepthPipeline, splits: tuple[Split, Split], recipe: Recipe, options: Options, folder: Path, resume: bool
-) -> _Training:
+def _open_run(request: _Request, folder: Path, resume: bool) -> _Training:
     "A new run, or the one in `folder` as it was saved."
-    run, start = read_run(folder)[0] if resume else Run({}), pipe.unfinished or pipe.digest()
-    fit_model(pipe, splits[0].settings, recipe, options.seed, run.plan)
-    plan = make_plan(pipe, splits[0], recipe, options, run.plan, start)
+    pipe, splits, recipe, start = request.pipe, request.splits, request.recipe, request.start
+    run = read_run(folder)[0] if resume else Run({})
+    fit_model(pipe, splits[0].settings, recipe, request.options.seed, run.plan)
+    plan = request.described | make_plan(pipe, splits[0], recipe, request.options, run.plan, start)
     if resume and from_first(pipe.owns(folder))[0]:  # the run's own model may go on with it
         plan["init"] = run.plan.get("init", plan["init"])
     with about(folder):
@@ -198,7 +224,9 @@ def _open_run(
     if resume:
         load_checkpoint(folder, stepper)
         processes().print(f"Going on from step {run.step}: {run}", file=sys.stderr)
-    return _Training(pipe, run, stepper, train, val, folder, load_best(folder) if run.history else None)
+    return _Training(
+        pipe, run, stepper, train, val, folder, request.metrics, load_best(folder) if run.history else None
+    )
 
 # %% ../../nbs/internals/training_loop.ipynb #f1e383b0
 def train(
@@ -209,7 +237,9 @@ def train(
     epochs: float | None = None,
     minutes: float | None = None,
     seed: int = 0,
-    recipe: str = "tuned",
+    recipe: str | Recipe = "tuned",
+    loss: Criterion | None = None,
+    metrics: Metrics | None = None,
     lr: float | None = None,
     batch_size: int | None = None,
     resume: bool = False,
@@ -226,7 +256,11 @@ def train(
         epochs: The budget in passes over the data. With no budget, it is the recipe's.
         minutes: The budget in minutes. With both, whichever ends first.
         seed: For the order of the data and the noise.
-        recipe: `"tuned"`, ours; or `"published"`, that of the model's own paper.
+        recipe: `"tuned"`, ours; `"published"`, that of the model's own paper; or a `Recipe`.
+        loss: In place of the recipe's depth loss: a function from predicted and true depth, (N, H, W) tensors in
+            metres, to one number. A true depth of 0 is no reading, and no gradient passes there. A preset that
+            draws fewer than 128 pixels gives its own size.
+        metrics: More columns for the history, as for `evaluate`. The weights are still chosen by RMSE.
         lr: The peak learning rate. By default the recipe's, or a third of that for fine-tuning.
         batch_size: Over all processes. By default the recipe's.
         resume: Go on with the run in `out`, if there is one. It must have the same model, data and start. A larger
@@ -238,15 +272,19 @@ def train(
         >>> pipe = EchoDepthPipeline.from_preset("tof")
         >>> run = train(pipe, data, out="runs/tof", epochs=1, resume=True)
     """
-    asked = {"epochs": epochs, "minutes": minutes, "seed": seed, "recipe": recipe, "lr": lr, "batch_size": batch_size}
-    options, how, state = checked(Options, asked), get_recipe(pipe.preset, recipe), processes()
-    splits = choose_splits(data, how)
+    if not isinstance(pipe, EchoDepthPipeline):
+        raise InputError("train takes a pipeline; make one of your network with EchoDepthPipeline.from_model")
+    options = checked(Options, {"epochs": epochs, "minutes": minutes, "seed": seed, "lr": lr, "batch_size": batch_size})
+    how, state = get_recipe(pipe.preset, recipe), processes()
+    how = replace(how, criterion=guarded(loss)) if loss else how
+    splits, described = choose_splits(data, how), describe_recipe(recipe, how)
+    request = _Request(pipe, splits, how, described, options, check_metrics(metrics), starting_point(pipe))
     if state.num_processes > 1:
         pipe.to(state.device)
     if out:
         folder, advice = Path(out), "run it again" + " with `resume=True`" * (not resume) + " to go on"
     else:
-        folder, advice = _cache_for(pipe, data, options, pipe.unfinished or pipe.digest()), "run it again to go on"
+        folder, advice = request.cache(), "run it again to go on"
         resume, overwrite = not overwrite, True
     with ExitStack() as stack, torch.random.fork_rng([]):
         if state.is_main_process:
@@ -255,7 +293,7 @@ def train(
         resume = resume and (folder / CHECKPOINT).exists()
         if not resume and not overwrite:
             check_no_earlier_run(folder)
-        training = _open_run(pipe, splits, how, options, folder, resume)
+        training = _open_run(request, folder, resume)
         state.wait_for_everyone()
         _loop(training, list(reporters(folder, tensorboard, stack)) if state.is_main_process else [], advice)
         training.finish()

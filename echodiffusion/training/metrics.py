@@ -24,7 +24,7 @@ NEAREST = 1e-3  # metres: a prediction of zero would have no logarithm
 
 
 def image_metrics(predicted: Any, depth: Any) -> np.ndarray:
-    "The six `METRICS` (N, 6) of each image that has a reading."
+    "The six `METRICS` (N, 6) of each image; NaN for one that has no reading."
     predicted, depth = torch.as_tensor(predicted), torch.as_tensor(depth)
     predicted, depth = torch.broadcast_tensors(predicted, depth)  # (N, H, W)
     if not predicted.isfinite().all():
@@ -39,8 +39,9 @@ def image_metrics(predicted: Any, depth: Any) -> np.ndarray:
     for k in (1, 2, 3):
         roughly_right = log_ratio < k * math.log10(DELTA)
         scores.append(masked_mean(roughly_right.float(), depth))
-    has_reading = (depth > 0).flatten(1).any(1)  # (N,)
-    return torch.stack(scores, 1)[has_reading].double().numpy()
+    table = torch.stack(scores, 1).double()  # (N, 6)
+    table[~(depth > 0).flatten(1).any(1)] = torch.nan
+    return table.numpy()
 
 # %% ../../nbs/course/12_evaluation.ipynb #ea5bf373
 MEAN_MAP = "mean depth map"

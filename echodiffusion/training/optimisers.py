@@ -7,10 +7,12 @@ __all__ = ['orthogonalise', 'Muon', 'make_optimizers', 'learning_rate']
 
 # %% ../../nbs/internals/training_optimisers.ipynb #a8b01a96
 from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+from ..errors import InputError
 from ..models.presets import Recipe
 from ..runtime.devices import fast_dtype
 
@@ -28,7 +30,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 class Muon(torch.optim.Optimizer):
     "Momentum with orthogonal updates (Jordan et al. 2024). Unlike PyTorch's, it also takes convolutions."
 
-    def __init__(self, weights: list[Tensor], lr: float, weight_decay: float) -> None:
+    def __init__(self, weights: Sequence[Tensor], lr: float, weight_decay: float) -> None:
         super().__init__(weights, {"lr": lr, "weight_decay": weight_decay})
         self.found_inf = weights[0].new_zeros(())  # 1 skips the step, as it does in PyTorch's fused optimisers
 
@@ -38,7 +40,7 @@ class Muon(torch.optim.Optimizer):
         go = 1 - self.found_inf  # a factor and not a branch, which would wait for the device
         rate, blend = group["lr"] * go, 0.1 * go
         decay = 1 - rate * group["weight_decay"]
-        for weight in group["params"]:
+        for weight in (weight for weight in group["params"] if weight.grad is not None):
             if weight not in self.state:
                 self.state[weight]["momentum"] = torch.zeros_like(weight)
             gradient = weight.grad.nan_to_num(0, 0, 0)
@@ -55,19 +57,20 @@ class Muon(torch.optim.Optimizer):
 # %% ../../nbs/internals/training_optimisers.ipynb #e12072be
 def make_optimizers(model: nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]:
     "The recipe's optimiser; with Muon, which is for weight matrices, AdamW takes everything else."
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    if not trainable:
+        raise InputError("the model has no weights to train")
     layers = (m for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d | nn.ConvTranspose2d))
-    hidden = {
-        m.weight
-        for m in layers
-        if recipe.optimizer == "muon" and min(m.weight.shape[:2]) > 4 and m.weight.numel() < 1e6
-    }
-    trainable = [p for p in model.parameters() if p.requires_grad]
-    adam = torch.optim.Adam if recipe.optimizer == "adam" else torch.optim.AdamW
-    betas = (0.9, recipe.beta2)
-    rest = adam(
-        [p for p in trainable if p not in hidden], recipe.lr, betas, weight_decay=recipe.weight_decay, fused=True
-    )
-    return [rest, Muon([p for p in trainable if p in hidden], recipe.lr, recipe.weight_decay)] if hidden else [rest]
+    matrices = {m.weight for m in layers if min(m.weight.shape[:2]) > 4 and m.weight.numel() < 1e6}
+    for_muon = matrices if recipe.optimizer == "muon" else set()
+    hidden, rest = [w for w in trainable if w in for_muon], [w for w in trainable if w not in for_muon]
+    optimizers: list[torch.optim.Optimizer] = []
+    if rest:
+        adam = torch.optim.Adam if recipe.optimizer == "adam" else torch.optim.AdamW
+        optimizers.append(adam(rest, recipe.lr, (0.9, recipe.beta2), weight_decay=recipe.weight_decay, fused=True))
+    if hidden:
+        optimizers.append(Muon(hidden, recipe.lr, recipe.weight_decay))
+    return optimizers
 
 # %% ../../nbs/internals/training_optimisers.ipynb #503888a8
 def learning_rate(recipe: Recipe, progress: float) -> float:

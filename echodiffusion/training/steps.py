@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..models.base import DepthModel
+from ..models.own import own_class
 from ..models.presets import Recipe
 from ..runtime.devices import autocast, fast_dtype, reuse_memory
 from ..runtime.processes import processes
@@ -41,13 +42,15 @@ class Stepper:
     "One optimiser step at a time, in the fastest precision that the device has unless `dtype` says otherwise."
 
     def __init__(self, model: DepthModel, recipe: Recipe, dtype: torch.dtype | None = None) -> None:
-        self.model, self.recipe, self.device = model, recipe, next(model.parameters()).device
+        self.model, self.recipe, self.device = model, recipe, model.device
         self.dtype = dtype or fast_dtype(self.device)
         reuse_memory(large=True)
         self.objective: nn.Module = _Objective(model, recipe)
         if processes().num_processes > 1:
             gpus = [self.device] if self.device.type == "cuda" else None
-            self.objective = nn.parallel.DistributedDataParallel(self.objective, gpus)
+            self.objective = nn.parallel.DistributedDataParallel(
+                self.objective, gpus, find_unused_parameters=own_class(model) is not None
+            )
         self.optimizers = make_optimizers(model, recipe)
         self.weights = [weight for optimizer in self.optimizers for weight in optimizer.param_groups[0]["params"]]
         self.scaler = torch.amp.GradScaler(self.device.type, 2.0**10, enabled=self.dtype == torch.float16)
@@ -59,7 +62,7 @@ class Stepper:
             self.model.train()
         echo, depth, features = batch if self.recipe.augmentation == "none" else mirror(*batch)
         if self.recipe.augmentation == "all":
-            echo, depth = vary(echo, depth)
+            (echo, depth), features = vary(echo, depth), None  # cached features would be stale
         with autocast(self.device, self.dtype):
             loss = self.objective(echo, depth, features)
         self.losses.append(loss.detach().float())

@@ -196,10 +196,17 @@ class TimeOfFlight(Estimator):
             offsets.append(_BARS * residuals * estimate[1].exp())  # 2 b x_0
         return maps[:, :1], torch.stack(offsets)
 
-    def sample(self, echo: Tensor, count: int, seed: int = 0) -> Tensor:
-        "`count` depth maps (N, count, 128, 128), in metres, that fit each echo."
+    def estimate_and_samples(
+        self, echo: Tensor, count: int, seed: int = 0
+    ) -> tuple[Tensor, Tensor]:
+        "In metres: the estimate (N, 128, 128), and samples (N, count, 128, 128)."
         log_depth, offsets = self._offsets(echo, count, seed)
-        return self._metres(log_depth + self.spread * offsets)
+        samples = self._metres(log_depth + self.spread * offsets)
+        return self._metres(log_depth)[:, 0], samples
+
+    def sample(self, echo: Tensor, count: int, seed: int = 0) -> Tensor:
+        "Only the samples."
+        return self.estimate_and_samples(echo, count, seed)[1]
 
     def calibrate(self, echo: Tensor, depth: Tensor) -> None:
         "Set `spread` so that the samples' central 80% holds 80% of these pixels."
