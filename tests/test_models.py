@@ -78,17 +78,28 @@ def test_the_model_really_noises_its_latent(rooms):
     torch.testing.assert_close(seen[0][0], signal.sqrt() * model.latent(echo) + (1 - signal).sqrt() * model.fixed_noise)
 
 
-def test_after_training_the_reverse_steps_approach_the_clean_latent(rooms):
-    pipe = EchoDepthPipeline.from_preset("paper-small", device="cpu", steps=2)
+def test_training_collapses_neither_the_latent_nor_the_embedder(rooms):
+    pipe = EchoDepthPipeline.from_preset("paper-small", device="cpu")
     train(pipe, rooms, epochs=20, batch_size=16)
     model, echo = pipe.model, torch.from_numpy(rooms["test"][:].echo)
     with torch.no_grad():
-        z = model.latent(echo)
-        noisy = model.scheduler.add_noise(z, model.fixed_noise, torch.tensor([model.config.start]))
-        denoised = model.denoise(z, model.condition(echo))[0]
-        assert (model(echo, model.embed(echo).roll(8, 0)) - model(echo)).abs().max() > 1e-4
-    assert z.std() > 0.5 and z.std(0).mean() > 0.2  # Z has not collapsed
-    assert (denoised - z).square().mean() < 0.9 * (noisy - z).square().mean()
+        z, kinds = model.latent(echo), model.ewde.embedder.probabilities(model.embed(echo))
+    assert z.std() > 0.5 and z.std(0).mean() > 0.2
+    assert len(kinds.argmax(-1).unique()) > 5 and kinds.amax(-1).mean() < 0.5
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+@torch.no_grad()
+def test_the_trained_model_denoises_better_than_rescaling_and_heeds_its_condition(rooms, steps):
+    model = EchoDepthPipeline.from_pretrained(Path(__file__).parent.parent / "data/paper-small", "cpu").model
+    model.configure(steps=steps)
+    echo = torch.from_numpy(rooms["train"][::4].echo)
+    z, features = model.latent(echo), model.embed(echo)
+    noisy = model.scheduler.add_noise(z, model.fixed_noise, torch.tensor([model.config.start]))
+    rescaled = noisy * (noisy * z).sum((0, 2, 3), keepdim=True) / noisy.square().sum((0, 2, 3), keepdim=True)
+    denoised = model.denoise(z, model.condition(echo, features))[0]
+    assert (denoised - z).square().mean() < 0.9 * (rescaled - z).square().mean()
+    assert (model(echo, features.roll(8, 0)) - model(echo, features)).abs().mean() > 0.002
 
 
 @torch.no_grad()
