@@ -117,7 +117,7 @@ class EchoDepthPipeline(SavedModel):
     def _batches(self, echoes: np.ndarray) -> Iterator[tuple[slice, Tensor]]:
         if self.model.training:
             self.model.eval()
-        size = 8 if self.model.mixed and self.device.type == "cpu" else 32
+        size = 16 if self.model.mixed and self.device.type == "cpu" else 32
         for rows in (slice(start, start + size) for start in range(0, len(echoes), size)):
             yield rows, torch.as_tensor(echoes[rows], dtype=torch.float32, device=self.device)
 

@@ -208,3 +208,16 @@ def test_a_hub_id_fetches_only_the_two_files(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *a, **k: asked.append((a, k)) or str(tmp_path))
     assert EchoDepthPipeline.from_pretrained("lab/model").model.config.width == 64
     assert asked == [(("lab/model",), {"allow_patterns": ["config.json", "model.safetensors"]})]
+
+
+def test_packed_weights_never_go_stale(rooms):
+    pipe, echoes = EchoDepthPipeline.from_preset("paper-small", wav2vec=None), rooms["test"][:2].echo
+    other = EchoDepthPipeline.from_preset("paper-small", seed=1, wav2vec=None)
+    first, weights = pipe.predict(echoes), copy.deepcopy(pipe.model.state_dict())
+    for name, tensor in pipe.model.state_dict(keep_vars=True).items():
+        tensor.data.copy_(other.model.state_dict()[name])  # PyTorch does not count this change
+    np.testing.assert_array_equal(pipe.predict(echoes), other.predict(echoes))
+    pipe.model.load_state_dict(weights)
+    np.testing.assert_array_equal(pipe.predict(echoes), first)
+    with torch.no_grad():
+        np.testing.assert_allclose(first, pipe.model(torch.from_numpy(echoes).to(pipe.device)).cpu(), rtol=0.02)

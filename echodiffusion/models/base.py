@@ -7,6 +7,7 @@ __all__ = ['DepthModel', 'infer']
 
 # %% ../../nbs/internals/models_base.ipynb #4bbcb8b0
 import itertools
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -63,5 +64,9 @@ class DepthModel(nn.Module):
 def infer(model: DepthModel, echo: Tensor, features: Tensor | None = None) -> Tensor:
     "The model's depth maps, in the precision that it predicts in."
     reuse_memory()
-    with autocast(echo.device, fast_dtype(echo.device) if model.mixed and echo.is_cpu else torch.float32):
+    mixed = model.mixed and echo.is_cpu
+    with (
+        torch.inference_mode() if mixed else nullcontext(),
+        autocast(echo.device, fast_dtype(echo.device) if mixed else torch.float32),
+    ):
         return model(echo, features)

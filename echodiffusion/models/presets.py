@@ -21,6 +21,7 @@ from ..errors import InputError, checked
 from .base import DepthModel
 from .losses import Criterion, balanced_loss, l1_loss, log_loss
 from .own import OWN, guarded
+from ..runtime.packing import keep_ready
 from ..settings import Settings
 
 # %% ../../nbs/internals/models_presets.ipynb #fd2f1dfc
@@ -159,7 +160,10 @@ def seeded(seed: int) -> Iterator[None]:
 def initialise(kind: type[DepthModel], config: Any, settings: Settings, seed: int) -> DepthModel:
     "A model of the class `kind`, with random weights."
     with seeded(seed):
-        return kind(config, settings).to(memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+        model = kind(config, settings).to(memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+    if model.mixed:
+        keep_ready(model)
+    return model
 
 
 def build_model(preset: str, settings: Settings, seed: int = 0, **config: Any) -> DepthModel:

@@ -10,11 +10,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-# %% ../../nbs/internals/runtime_attention.ipynb #c7fb9636
+# %% ../../nbs/internals/runtime_attention.ipynb #2b37862c
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     "Attention over (N, heads, tokens, width), by the fastest route."
     width = q.shape[-1]
-    if q.is_cpu and k.shape[-2] < 256:  # on short sequences the CPU's fused kernel is several times slower
+    if q.is_cpu and k.shape[-2] < 8:  # a softmax over so few keys is only vectorised if the queries run innermost
+        return (v.mT @ ((k * width**-0.5) @ q.mT).softmax(-2)).mT
+    if q.is_cpu and k.shape[-2] <= 256:  # on short sequences the CPU's fused kernel is several times slower
         return ((q * width**-0.5) @ k.mT).softmax(-1) @ v
     if width % 8:  # fused GPU kernels need a multiple of 8, and zeros change nothing
         q, k, v = (nn.functional.pad(x, (0, -width % 8)) for x in (q, k, v))

@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['attend_narrow']
 
-# %% ../../nbs/internals/runtime_narrow.ipynb #62ba11db
+# %% ../../nbs/internals/runtime_narrow.ipynb #ba1d0afb
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numba
 import numpy as np
 import torch
-from numba import njit
+from numba import njit, prange
 from torch import Tensor
 
-# %% ../../nbs/internals/runtime_narrow.ipynb #6ab67d8a
+# %% ../../nbs/internals/runtime_narrow.ipynb #c133b80d
 _kernel = njit(cache=True, fastmath=True, nogil=True)
 _POLYNOMIAL = tuple(map(np.float32, (1.0, 0.693121, 0.2402235, 0.05592198, 0.00966637)))
 
@@ -30,55 +30,71 @@ def _exp2(x: Any) -> Any:
 
 
 @_kernel
-def _dot(a: np.ndarray, i: int, b: np.ndarray, j: int) -> Any:
-    return a[0, i] * b[0, j] + a[1, i] * b[1, j] + a[2, i] * b[2, j] + a[3, i] * b[3, j]
+def _times(four: Any, b: np.ndarray, j: int) -> Any:
+    return four[0] * b[0, j] + four[1] * b[1, j] + four[2] * b[2, j] + four[3] * b[3, j]
 
-# %% ../../nbs/internals/runtime_narrow.ipynb #727a994a
+# %% ../../nbs/internals/runtime_narrow.ipynb #aa315caf
 @_kernel
 def _forward(q: np.ndarray, k: np.ndarray, v: np.ndarray, out: np.ndarray, log_sum: np.ndarray) -> None:
     for i in range(q.shape[1]):
-        whole = np.int32(-(2**31))
+        query, whole = (q[0, i], q[1, i], q[2, i], q[3, i]), np.int32(-(2**31))
         for j in range(k.shape[1]):  # the top score, roughly: a maximum of integers vectorises, and one of floats not
-            whole = max(whole, np.int32(_dot(q, i, k, j)))
+            whole = max(whole, np.int32(_times(query, k, j)))
         top = np.float32(whole)
         total = a = b = c = d = np.float32(0)
         for j in range(k.shape[1]):
-            p = _exp2(_dot(q, i, k, j) - top)
+            p = _exp2(_times(query, k, j) - top)
             total, a, b, c, d = total + p, a + p * v[0, j], b + p * v[1, j], c + p * v[2, j], d + p * v[3, j]
         out[0, i], out[1, i], out[2, i], out[3, i] = a / total, b / total, c / total, d / total
         log_sum[i] = top + np.log2(total)
 
-# %% ../../nbs/internals/runtime_narrow.ipynb #ce4f23b9
+# %% ../../nbs/internals/runtime_narrow.ipynb #af890cf3
 @_kernel
 def _backward(*arrays: np.ndarray) -> None:
     q, k, v, log_sum, g, g_out, dq, dk, dv = arrays
+    p, s = np.empty(k.shape[1], np.float32), np.empty(k.shape[1], np.float32)  # one row of each
+    dk[:], dv[:] = 0, 0
     for i in range(q.shape[1]):
+        query, gradient = (q[0, i], q[1, i], q[2, i], q[3, i]), (g[0, i], g[1, i], g[2, i], g[3, i])
+        shift, mean = log_sum[i], g_out[i]
         a = b = c = d = np.float32(0)
         for j in range(k.shape[1]):
-            s = _exp2(_dot(q, i, k, j) - log_sum[i]) * (_dot(g, i, v, j) - g_out[i])
-            a, b, c, d = a + s * k[0, j], b + s * k[1, j], c + s * k[2, j], d + s * k[3, j]
+            weight = _exp2(_times(query, k, j) - shift)
+            slope = weight * (_times(gradient, v, j) - mean)
+            p[j], s[j] = weight, slope
+            a, b, c, d = a + slope * k[0, j], b + slope * k[1, j], c + slope * k[2, j], d + slope * k[3, j]
         dq[0, i], dq[1, i], dq[2, i], dq[3, i] = a, b, c, d
-    for j in range(k.shape[1]):
-        a = b = c = d = w = x = y = z = np.float32(0)
-        for i in range(q.shape[1]):
-            p = _exp2(_dot(q, i, k, j) - log_sum[i])
-            s = p * (_dot(g, i, v, j) - g_out[i])
-            a, b, c, d = a + s * q[0, i], b + s * q[1, i], c + s * q[2, i], d + s * q[3, i]
-            w, x, y, z = w + p * g[0, i], x + p * g[1, i], y + p * g[2, i], z + p * g[3, i]
-        dk[0, j], dk[1, j], dk[2, j], dk[3, j] = a, b, c, d
-        dv[0, j], dv[1, j], dv[2, j], dv[3, j] = w, x, y, z
+        for axis in range(4):
+            keys, values, by_q, by_g = dk[axis], dv[axis], query[axis], gradient[axis]
+            for j in range(k.shape[1]):
+                keys[j] += s[j] * by_q
+                values[j] += p[j] * by_g
 
-# %% ../../nbs/internals/runtime_narrow.ipynb #61f303a0
+# %% ../../nbs/internals/runtime_narrow.ipynb #5e83fe71
+@njit(cache=True, parallel=True)
+def _forward_heads(q: np.ndarray, k: np.ndarray, v: np.ndarray, out: np.ndarray, log_sum: np.ndarray) -> None:
+    for h in prange(len(q)):
+        _forward(q[h], k[h], v[h], out[h], log_sum[h])
+
+
+@njit(cache=True, parallel=True)
+def _backward_heads(q: Any, k: Any, v: Any, log_sum: Any, g: Any, g_out: Any, dq: Any, dk: Any, dv: Any) -> None:
+    for h in prange(len(q)):
+        _backward(q[h], k[h], v[h], log_sum[h], g[h], g_out[h], dq[h], dk[h], dv[h])
+
+
 def _each_head(kernel: Callable[..., None], *tensors: Tensor) -> None:
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(pool.map(kernel, *(tensor.detach().flatten(0, 1).numpy() for tensor in tensors)))
+    threads = torch.get_num_threads()
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+    torch.set_num_threads(threads)  # the two may share their threads, and numba's first use resets the count
+    kernel(*(tensor.detach().flatten(0, 1).numpy() for tensor in tensors))
 
-
+# %% ../../nbs/internals/runtime_narrow.ipynb #74faab2f
 class _Narrow(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         out, log_sum = torch.empty_like(q), q.new_empty(q[:, :, 0].shape)
-        _each_head(_forward, q, k, v, out, log_sum)
+        _each_head(_forward_heads, q, k, v, out, log_sum)
         ctx.save_for_backward(q, k, v, out, log_sum)
         return out
 
@@ -86,7 +102,7 @@ class _Narrow(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         (q, k, v, out, log_sum), g = ctx.saved_tensors, gradients[0].contiguous()
         dq, dk, dv = map(torch.empty_like, (q, k, v))
-        _each_head(_backward, q, k, v, log_sum, g, (g * out).sum(2), dq, dk, dv)
+        _each_head(_backward_heads, q, k, v, log_sum, g, (g * out).sum(2), dq, dk, dv)
         return dq * np.log(2), dk * np.log(2), dv
 
 

@@ -79,7 +79,7 @@ def impulse_response(
     _add_arrivals(bands, places, gains, (head.filters, float(head.width)), (RATE / speed, float(latency * RATE)))
     return fft.irfft((fft.rfft(bands) * _crossover(size)).sum(1), size)[:, early : early + samples]
 
-# %% ../../nbs/acoustics/05_rigs.ipynb #13e6e488
+# %% ../../nbs/acoustics/05_rigs.ipynb #99cfb55b
 @dataclass(frozen=True, eq=False)
 class Rig:
     "The hardware: a head, a loudspeaker with its sweep, and the recording chain."
@@ -87,7 +87,7 @@ class Rig:
     head: Head = field(default_factory=parametric_head)
     sweep: np.ndarray = field(default_factory=chirp)  # at `RATE`
     speaker: tuple[float, float, float] = (0.12, 0.0, -0.12)  # metres forward, left and up from between the ears
-    beam: float = 0.0  # 0 radiates evenly; at 1 the top band is a cardioid that faces forwards
+    beam: float = 0.0  # 0 radiates evenly; at 1 the top band is loud in front and silent behind
     direct_db: float = 0.0  # below 0, the speaker's case shields the ears from it
     response_db: tuple[float, ...] = (0.0, 0.0)  # the speaker's, at even steps from 0 Hz to half of `RATE`
     bandwidth: float = RATE / 2  # Hz

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...errors import InputError
+from ...runtime.packing import can_pack
 
 # %% ../../../nbs/internals/models_wav2vec.ipynb #a2f88a66
 def load_wav2vec(name: str) -> Any:
@@ -52,12 +53,24 @@ class _ShortPositions(nn.Module):
 class _PackedLinear(nn.Module):
     "A frozen linear layer, its weights laid out once in the order that oneDNN's kernel reads them."
 
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self.weight, self.bias = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), 256), linear.bias
+        self.weight, self.bias = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 256), bias
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+
+
+class _PackedConv(_PackedLinear):
+    "A frozen, unpadded convolution as a linear layer over its windows, which is faster than oneDNN's own."
+
+    def __init__(self, conv: nn.Conv1d) -> None:
+        super().__init__(conv.weight.mT.flatten(1), conv.bias)
+        self.size, self.stride = conv.kernel_size[0], conv.stride[0]
+
+    def forward(self, x: Tensor) -> Tensor:
+        windows = x.mT.contiguous().unfold(1, self.size, self.stride).mT.flatten(2)  # (N, frames, size * channels)
+        return super().forward(windows.contiguous()).mT
 
 # %% ../../../nbs/internals/models_wav2vec.ipynb #99c22f02
 @cache
@@ -68,11 +81,11 @@ def frozen_wav2vec(name: str, device: torch.device) -> Any:
         wav2vec.encoder.pos_conv_embed = _ShortPositions(wav2vec.encoder.pos_conv_embed.conv)
         wav2vec.set_attn_implementation("eager")  # the fused kernel is slower on so few frames
         wav2vec.eval().requires_grad_(False).to(device)
-        on_x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-        if on_x86 and torch.backends.mkldnn.is_available():
-            for place, layer in list(wav2vec.named_modules()):
-                if isinstance(layer, nn.Linear):
-                    wav2vec.set_submodule(place, _PackedLinear(layer))
+        for place, layer in list(wav2vec.named_modules()) if device.type == "cpu" and can_pack() else []:
+            if isinstance(layer, nn.Linear):
+                wav2vec.set_submodule(place, _PackedLinear(layer.weight, layer.bias))
+            elif isinstance(layer, nn.Conv1d) and layer.padding == (0,) and layer.groups == 1:
+                wav2vec.set_submodule(place, _PackedConv(layer))
         return wav2vec
 
 
