@@ -59,7 +59,7 @@ def read_audio(path: PathLike, seconds: float | None = None) -> tuple[np.ndarray
     if Path(path).stat().st_size == 0:
         raise InputError("the file is empty")
     try:
-        with av.open(os.path.abspath(path), options=_OPTIONS) as container:
+        with av.open(os.path.abspath(path), container_options=_OPTIONS) as container:
             return _decode(container, seconds)
     except PermissionError:
         raise InputError("there is no permission to read it") from None
