@@ -18,7 +18,7 @@ demo: .venv/package
 test: .venv/dev
 	$(BIN)/ruff check nbs tests setup.py
 	$(BIN)/mypy
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 test-slow: .venv/dev $(QUARTO_ENV)
 	$(WITH_QUARTO) $(BIN)/pytest -m slow

@@ -55,7 +55,7 @@ def test_the_site_builds_with_no_broken_link_and_fits_a_laptop_and_a_phone(page)
         page.evaluate("document.querySelectorAll('details').forEach(e => e.open = true)")
         assert page.evaluate(CLIPPED) == [], file.name
     page.goto((ROOT / "_docs/index.html").as_uri())
-    assert page.locator(".nav-page-next a").get_attribute("href").endswith("course/01_tour.html")
+    assert page.locator(".nav-page-next a").get_attribute("href").endswith("course/tour.html")
     page.goto((ROOT / "_docs/guides/hardware.html").as_uri() + "#predict")
     page.wait_for_timeout(500)
     navbar = page.locator(".navbar").bounding_box()
