@@ -1,6 +1,7 @@
 project:
   type: website
   output-dir: _docs
+  resources: [fonts]
 
 format:
   html:
@@ -13,7 +14,7 @@ format:
     html-math-method: mathml
     grid: {body-width: 1100px, sidebar-width: 210px, margin-width: 0px, gutter-width: 1rem}
 
-filters: [readme-links.lua]
+filters: [readme-links.lua, maths.lua]
 
 website:
   title: EchoDiffusion

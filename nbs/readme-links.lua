@@ -12,9 +12,3 @@ function Div(div)
     return {}
   end
 end
-
-function Image(image)
-  if quarto.doc.is_format("gfm") and image.attributes["fig-alt"] then
-    return pandoc.Image(image.attributes["fig-alt"], image.src)
-  end
-end

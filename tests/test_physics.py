@@ -173,7 +173,7 @@ def test_mirroring_the_room_swaps_the_ears_and_flips_the_map(seed):
     np.testing.assert_allclose(render_depth(*views[0]), render_depth(*views[1])[:, ::-1], rtol=1e-4)
     a, b = (record(*view, Rig(snr_db=200), rng, rays=0) for view in views)
     assert np.linalg.norm((a - b[::-1])[:, 300:]) < 0.03 * np.linalg.norm(a[:, 300:])
-    a, b = (np.mean([record(*view, Rig(), rng)[:, 300:2700] ** 2 for _ in range(8)], 0) for view in views)
+    a, b = (np.mean([record(*view, Rig(), rng)[:, 300:2700] ** 2 for _ in range(64)], 0) for view in views)
     assert abs(10 * np.log10(a.reshape(2, 4, -1).sum(2) / b[::-1].reshape(2, 4, -1).sum(2))).max() < 3
 
 

@@ -69,14 +69,14 @@ def change(pipe, folder, form, audio):
 @pytest.mark.parametrize("form", FORMS)
 def test_the_form_of_a_file_does_not_change_depth(pipe, hundred, tmp_path, form, record_property):
     mean = np.mean([change(pipe, tmp_path, form, audio) for audio in hundred[0]])
-    record_property("change", mean)
+    record_property("change", float(mean))
     assert mean < 0.03
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_nor_on_the_real_recording(pipe, shared, tmp_path, form, record_property):
     moved = change(pipe, tmp_path, form, read_audio(shared / "batvision_v2" / "audio_47.wav")[0])
-    record_property("change", moved)
+    record_property("change", float(moved))
     assert moved < 0.03
 
 
@@ -85,7 +85,7 @@ def test_lossy_files_cost_at_most_a_quarter(pipe, hundred, tmp_path, suffix, rec
     audio, depth = hundred
     lossy = pipe([write(tmp_path / f"{i}.{suffix}", x) for i, x in enumerate(audio)]).depth
     ratio = image_metrics(lossy, depth)[:, 0].mean() / image_metrics(pipe(list(audio), RATE).depth, depth)[:, 0].mean()
-    record_property("ratio", ratio)
+    record_property("ratio", float(ratio))
     assert ratio < 1.25
 
 

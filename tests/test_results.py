@@ -119,7 +119,9 @@ def test_a_simulated_split_knows_where_it_stood(rooms):
 
 
 @pytest.mark.parametrize("milliseconds", [25, 120])
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize(
+    "preset", [pytest.param(p, marks=[pytest.mark.slow] * (p in ("paper", "batnet"))) for p in PRESETS]
+)
 def test_every_preset_takes_another_window(tmp_path, preset, milliseconds):
     data = simulate_dataset(tmp_path / "rooms", 4, window_ms=milliseconds)
     assert data["test"][0].echo.shape == (2, round(44.1 * milliseconds))

@@ -7,8 +7,8 @@ from echodiffusion import EchoDepthPipeline, evaluate, simulate_dataset, train
 from echodiffusion.data.depth import read_depth
 from echodiffusion.data.layouts import Item
 from echodiffusion.data.sound import read_audio
-from echodiffusion.training.evaluation import evaluate_uncertainty
 from echodiffusion.training.metrics import METRICS, image_metrics, mean_depth_map
+from echodiffusion.training.uncertainty import evaluate_uncertainty
 
 pytestmark = pytest.mark.card
 

@@ -345,6 +345,7 @@ def test_muon_matches_pytorchs_on_a_matrix():
     assert (ours - theirs).norm() < 0.05 * theirs.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*published scenes")
 def test_the_replica_notebook_reaches_table_one_and_can_go_on(tmp_path, capsys):
     trees.visualechoes(tmp_path / "data/replica")
