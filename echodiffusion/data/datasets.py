@@ -211,7 +211,7 @@ def load_dataset(
         The dataset. Anything that was left out gives a warning, each time that it is opened.
 
     Examples:
-        >>> data = load_dataset("mine", depth_unit=0.00025)
+        >>> data = load_dataset("mine")
         >>> echo, depth = data["train"][0]
     """
     root = Path(path).resolve()

@@ -274,7 +274,7 @@ def write_dataset(
         earlier = _replaced(folder, overwrite)
         needed, free = total * (8 * settings.window + 2 * SIZE**2), shutil.disk_usage(folder).free
         if needed > free:
-            raise InputError(f"{total:,} samples need {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
+            raise InputError(f"{total:,} samples need {needed / 1e9:.3g} GB, and {free / 1e9:.3g} GB are free")
         with staging(folder) as stage:
             arrays = _stream(stage, chunks, total, settings.source)
             info = {"format": "echodiffusion-dataset", "format_version": DATASET_VERSION, "settings": asdict(settings)}
