@@ -131,7 +131,7 @@ def _scoring_commands(commands: Any) -> None:
 def _using_commands(commands: Any) -> None:
     add = _command(commands, "demo", "simulate, train, score and draw, in under five minutes", "--overwrite")
     add("--out", help="default runs/demo")
-    add("--samples", type=int, help="default 6000")
+    add("--samples", type=int, help="default 5000")
     add("--minutes", type=float, help="of training, for both models together; default 2")
     add = _command(
         commands,

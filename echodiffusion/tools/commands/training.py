@@ -67,7 +67,7 @@ def train(
     processes().print(f"{out}: {run}\nOn the validation split:\n{evaluate(pipe, dataset['val'], metrics=own)}")
 
 # %% ../../../nbs/internals/tools_commands_training.ipynb #cc01a5f3
-def demo(out: str = "runs/demo", samples: int = 6000, minutes: float = 2.0, overwrite: bool = False) -> None:
+def demo(out: str = "runs/demo", samples: int = 5000, minutes: float = 2.0, overwrite: bool = False) -> None:
     "Simulate rooms, train the paper's model and ours for `minutes` in all, and score both."
     from echodiffusion.sim.simulation import simulate_dataset
 
