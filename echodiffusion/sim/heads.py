@@ -69,7 +69,7 @@ def _to_filters(spectra: np.ndarray, delay: np.ndarray) -> np.ndarray:
 
 # %% ../../nbs/acoustics/03_heads.ipynb #d7b0670c
 def parametric_head(width: float = 0.175, pinna: float = 1.0, shadow: float = 1.0, quirks: int | None = None) -> Head:
-    "A sphere with outer ears of relative size `pinna`. `quirks` seeds the ripples that make each person's ears their own."
+    "A sphere with outer ears of relative size `pinna`. `quirks` seeds the ripples that make each person's ears unique."
     forward, left, up = _GRID.astype(np.float32).transpose(2, 0, 1)[..., None]
     khz, radius = _FREQUENCIES / 1000, width / 2
     angle = np.arccos(left.clip(-1, 1))  # from the left ear
