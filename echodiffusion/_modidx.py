@@ -999,6 +999,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                  'echodiffusion/training/evaluation.py'),
                                                    'echodiffusion.training.evaluation._score_mean_map': ( 'internals/training_evaluation.html#_score_mean_map',
                                                                                                           'echodiffusion/training/evaluation.py'),
+                                                   'echodiffusion.training.evaluation._source': ( 'internals/training_evaluation.html#_source',
+                                                                                                  'echodiffusion/training/evaluation.py'),
                                                    'echodiffusion.training.evaluation.evaluate': ( 'internals/training_evaluation.html#evaluate',
                                                                                                    'echodiffusion/training/evaluation.py'),
                                                    'echodiffusion.training.evaluation.format_table': ( 'internals/training_evaluation.html#format_table',

@@ -157,3 +157,11 @@ def test_sampling_makes_its_estimate_once(pipe, rooms):
     with pipe.model.tokenizer.register_forward_hook(lambda *_: calls.append(1)):
         out = pipe(echo, 44_100, num_samples=2)
     assert calls == [1] and np.array_equal(out.depth, pipe(echo, 44_100).depth)
+
+
+def test_one_models_rows_do_not_replace_anothers_of_the_same_preset(pipe, tiny, tmp_path):
+    for _ in range(2):
+        text = evaluate(pipe, tiny).to_csv(tmp_path / "rows.csv")
+    with pytest.raises(InputError, match="holds the result of"):
+        evaluate(EchoDepthPipeline.from_preset("tof"), tiny).to_csv(tmp_path / "rows.csv")
+    assert (tmp_path / "rows.csv").read_text() == text

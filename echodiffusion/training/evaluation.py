@@ -148,6 +148,7 @@ class Evaluation:
 
     name: str
     note: str
+    source: Source
     split: Split
     predict: Predictor
     columns: Columns
@@ -190,7 +191,7 @@ class Evaluation:
         Examples:
             >>> text = result.to_csv("samples.csv")
         """
-        return write_text(csv_text(self.per_sample), path, [self.name, self.split.identity], overwrite)
+        return write_text(csv_text(self.per_sample), path, [self.source, self.name, self.split.identity], overwrite)
 
     def plot(self, count: int = 6) -> Any:
         """A figure of the truth, the prediction and its error.
@@ -203,7 +204,14 @@ class Evaluation:
         """
         return plot_examples({self.name: self}, count)
 
-# %% ../../nbs/internals/training_evaluation.ipynb #80ca9a9e
+# %% ../../nbs/internals/training_evaluation.ipynb #0186b47e
+def _source(predictions: Predictions) -> Source:
+    "What a result's receipt calls a model or its predictions. A name will not do: two models may share a preset."
+    if isinstance(predictions, EchoDepthPipeline):
+        return predictions.source
+    return Path(predictions).absolute() if isinstance(predictions, str | os.PathLike) else "an array"
+
+
 @contextmanager
 def _saving(predict: Predictor, count: int, path: Path, sources: list[Source], overwrite: bool) -> Iterator[Predictor]:
     "`predict`, with each batch appended to the .npy file `path`."
@@ -255,9 +263,8 @@ def evaluate(
     with ExitStack() as stack:
         heard = predict
         if save is not None and processes().is_main_process:
-            model = pipe.source if isinstance(pipe, EchoDepthPipeline) else "an array"
             heard = stack.enter_context(
-                _saving(predict, len(split), Path(save), [model, name, split.identity], overwrite)
+                _saving(predict, len(split), Path(save), [_source(pipe), name, split.identity], overwrite)
             )
         columns = _score(heard, split, metrics, share=save is None)
-    return Evaluation(name, note, split, predict, columns, _score_mean_map(split, metrics))
+    return Evaluation(name, note, _source(pipe), split, predict, columns, _score_mean_map(split, metrics))
